@@ -1,0 +1,289 @@
+#include <atomic>
+#include <numeric>
+
+#include "cpu/kernels.h"
+#include "cpu/runtime.h"
+#include "cpu/simd.h"
+
+namespace prl::PRL_ISA {
+namespace {
+
+PRL_INLINE bool in_range(Index ancestor, Index count) {
+  return std::uint64_t(ancestor) < std::uint64_t(count);
+}
+
+// Copies Unit or more bytes in moves of that fixed size, the last of which overlaps.
+template <int Unit, bool Exact>
+PRL_INLINE void copy_particle(char* to, const char* from, Index bytes) {
+  std::memcpy(to, from, Unit);
+  if constexpr (Exact) return;
+  if constexpr (Unit == PRL_VECTOR_BYTES) {
+    for (Index i = Unit; i < bytes - Unit; i += Unit) std::memcpy(to + i, from + i, Unit);
+  }
+  std::memcpy(to + bytes - Unit, from + bytes - Unit, Unit);
+}
+
+template <int Unit, bool Exact>
+bool copy_particles(Index rows, Index count, Index num_samples, Index any_bytes, const char* particles,
+                    const Index* ancestors, char* gathered, int threads) {
+  std::atomic<bool> valid = true;
+  for_ranges(rows * num_samples, 1 + any_bytes / 16, threads, [=, &valid](Index begin, Index end) {
+    const Index bytes = Exact ? Unit : any_bytes, limit = count;
+    const Index* const indices = ancestors;
+    char* const out = gathered;
+    for (Index row = begin / num_samples; begin < end; ++row) {
+      const char* source = particles + row * count * bytes;
+#pragma GCC unroll 4
+      for (const Index stop = std::min(end, (row + 1) * num_samples); begin < stop; ++begin) {
+        const Index ancestor = indices[begin];
+        if (!in_range(ancestor, limit)) return void(valid = false);
+        copy_particle<Unit, Exact>(out + begin * bytes, source + ancestor * bytes, bytes);
+      }
+    }
+  });
+  return valid;
+}
+
+template <int Unit = PRL_VECTOR_BYTES>
+auto copier_for(Index bytes) {
+  if constexpr (Unit > 1) {
+    if (bytes < Unit) return copier_for<Unit / 2>(bytes);
+  }
+  return bytes == Unit ? copy_particles<Unit, true> : copy_particles<Unit, false>;
+}
+
+struct Order {
+  bool valid, sorted;
+};
+
+Order inspect(const Index* ancestors, Index size, Index count, int threads) {
+  std::atomic<bool> valid = true, sorted = true;
+  for_ranges(size, 1, threads, [&, ancestors, count](Index begin, Index end) {
+    // Each fault sets a sign bit. Unsigned arithmetic cannot overflow, whatever the caller passed.
+    const auto* values = reinterpret_cast<const std::uint64_t*>(ancestors);
+    std::uint64_t outside = 0, descents = 0;
+    for (Index j = begin; j < end; ++j) outside |= values[j] | (count - 1 - values[j]);
+    for (Index j = std::max<Index>(begin, 1); j < end; ++j) descents |= values[j] - values[j - 1];
+    if (outside >> 63) valid.store(false, std::memory_order_relaxed);
+    if (descents >> 63) sorted.store(false, std::memory_order_relaxed);
+  });
+  return {valid, sorted};
+}
+
+// Sums the gradients of one row's slots into their ancestors. Every sum has a fixed order, and takes at
+// most kChunk terms in single precision.
+template <class T>
+class Scatter {
+ public:
+  static constexpr Index kChunk = 2048;
+
+  // A slot's gradient is `width` elements, and the next slot's is `stride` elements on.
+  Scatter(Index count, Index slots, Index stride, int threads)
+      : count_(count), slots_(slots), stride_(stride), threads_(threads) {}
+
+  bool operator()(const T* grads, const Index* ancestors, T* sums, Index width) {
+    width_ = width;
+    const Order order = inspect(ancestors, slots_, count_, threads_);
+    if (!order.valid) return false;
+    const auto slot = [=, stride = stride_](Index j) PRL_BODY { return grads + j * stride; };
+    if (order.sorted) {
+      add_sorted(slot, ancestors, sums);
+    } else if (slots_ <= kChunk || (sizeof(T) == 8 && width < kLanes<T>)) {
+      zero(sums, 0, count_, threads_);
+      add_each(slot, ancestors, 0, slots_, sums);
+    } else if (width < 16) {
+      add_in_double(grads, ancestors, sums);
+    } else {
+      const auto [sorted, origins] = sort(ancestors);
+      add_sorted([=, origins = origins](Index j) PRL_BODY { return slot(origins[j]); }, sorted, sums);
+    }
+    return true;
+  }
+
+ private:
+  void zero(T* sums, Index from, Index to, int threads) const {
+    for_ranges(to - from, 1 + width_ / 8, threads, [&](Index begin, Index end) {
+      if (width_ == stride_) return fill(sums + (from + begin) * stride_, (end - begin) * width_, 0);
+      for (Index k = from + begin; k < from + end; ++k) fill(sums + k * stride_, width_, 0);
+    });
+  }
+
+  PRL_INLINE static void add(T* to, const T* from, Index width) {
+    if (width < 4) {
+      for (Index i = 0; i < 3; ++i) {
+        if (i < width) to[i] += from[i];
+      }
+      return;
+    }
+    for_vectors<T>(width, [&](Index i, auto lanes) PRL_BODY {
+      store(to + i, load(to + i, lanes) + load(from + i, lanes), lanes);
+    });
+  }
+
+  template <class Slot>
+  void add_each(Slot slot, const Index* ancestors, Index begin, Index end, T* sums) const {
+    const Index width = width_, stride = stride_;
+    for (Index j = begin; j < end; ++j) add(sums + ancestors[j] * stride, slot(j), width);
+  }
+
+  // Keeps the sum of the current run in a register, and restarts it with a mask rather than a branch.
+  template <class Slot, class Load, class Store>
+  PRL_INLINE void add_runs(Slot slot, const Index* ancestors, Index begin, Index end, T* sums, Load load_slot,
+                           Store store_sum) const {
+    using V = decltype(load_slot(sums));
+    using Mask = decltype(V{} < V{});
+    V sum{};
+    Index previous = -1;
+    for (Index j = begin, stride = stride_; j < end; ++j) {
+      const Lane<Mask> continues = -(ancestors[j] == previous);
+      sum = (V)((Mask)sum & continues) + load_slot(slot(j));
+      previous = ancestors[j];
+      store_sum(sums + previous * stride, sum);
+    }
+  }
+
+  template <class Slot>
+  void add_runs(Slot slot, const Index* ancestors, Index begin, Index end, T* sums) const {
+    using Short = Vector<T, 16 / sizeof(T)>;
+    const int width = int(width_);
+    if (width == 1) {
+      add_runs(
+          slot, ancestors, begin, end, sums, [](const T* from) PRL_BODY { return Short{*from}; },
+          [](T* to, Short sum) PRL_BODY { *to = sum[0]; });
+    } else if (width_ < kLanes<T>) {
+      add_runs(
+          slot, ancestors, begin, end, sums, [=](const T* from) PRL_BODY { return load(from, width); },
+          [=](T* to, Vector<T> sum) PRL_BODY { store(to, sum, width); });
+    } else if (width_ == kLanes<T>) {
+      add_runs(
+          slot, ancestors, begin, end, sums, [](const T* from) PRL_BODY { return load(from); },
+          [](T* to, Vector<T> sum) PRL_BODY { store(to, sum); });
+    } else {
+      add_each(slot, ancestors, begin, end, sums);
+    }
+  }
+
+  // A chunk of slots owns the particles above the previous chunk's last ancestor, up to its own. Slots that
+  // continue the previous chunk's run go to the chunk's carry, which is added afterwards.
+  template <class Slot>
+  void add_sorted(Slot slot, const Index* ancestors, T* sums) {
+    const Index width = width_, chunk = std::clamp<Index>(32 * kChunk / stride_, 64, kChunk);
+    if (slots_ <= chunk) {
+      zero(sums, 0, count_, threads_);
+      return add_runs(slot, ancestors, 0, slots_, sums);
+    }
+    const Index chunks = ceil_div(slots_, chunk);
+    const auto owned = [&](Index c) {
+      return c == 0 ? 0 : c == chunks ? count_ : ancestors[c * chunk - 1] + 1;
+    };
+    const auto is_sparse = [&](Index c) { return owned(c + 1) - owned(c) > 16 * chunk; };
+    for (Index c = 0; c < chunks; ++c) {
+      if (is_sparse(c)) zero(sums, owned(c), owned(c + 1), threads_);
+    }
+    T* const carries = carries_.reserve(chunks * width);
+    for_ranges(chunks, chunk * (3 + width / 4), threads_, [&](Index first, Index last) {
+      for (Index c = first; c < last; ++c) {
+        const Index begin = c * chunk, end = std::min(slots_, begin + chunk);
+        const Index own = std::lower_bound(ancestors + begin, ancestors + end, owned(c)) - ancestors;
+        T* carry = carries + c * width;
+        if (width <= kLanes<T>) {
+          Vector<T> sum{};
+          for_vectors<T>(width, [&](Index, auto lanes) PRL_BODY {
+            for (Index j = begin; j < own; ++j) sum += load(slot(j), lanes);
+            store(carry, sum, lanes);
+          });
+        } else {
+          fill(carry, width, 0);
+          for (Index j = begin; j < own; ++j) add(carry, slot(j), width);
+        }
+        if (!is_sparse(c)) zero(sums, owned(c), owned(c + 1), 1);
+        add_runs(slot, ancestors, own, end, sums);
+      }
+    });
+
+    double* const total = doubles_.reserve(width);
+    for (Index c = 1; c < chunks;) {
+      const Index particle = owned(c) - 1;
+      T* sum = sums + particle * stride_;
+      std::copy_n(sum, width, total);
+      for (; c < chunks && owned(c) - 1 == particle; ++c) {
+        for (Index i = 0; i < width; ++i) total[i] += carries[c * width + i];
+      }
+      std::copy_n(total, width, sum);
+    }
+  }
+
+  // For narrow particles, one random access each beats the three of a sort.
+  void add_in_double(const T* grads, const Index* ancestors, T* sums) {
+    const Index width = width_, stride = stride_;
+    double* const totals = doubles_.reserve(count_ * width);
+    for_ranges(count_ * width, 1, threads_,
+               [&](Index begin, Index end) { fill(totals + begin, end - begin, 0); });
+    for (Index j = 0; j < slots_; ++j) {
+      double* total = totals + ancestors[j] * width;
+      total[0] += grads[j * stride];
+      for (Index i = 1; i < width; ++i) total[i] += grads[j * stride + i];
+    }
+    for_ranges(count_ * width, 1, threads_,
+               [&](Index begin, Index end) { std::copy(totals + begin, totals + end, sums + begin); });
+  }
+
+  // A stable counting sort: the sorted ancestors, and the slot that each came from.
+  std::pair<const Index*, const Index*> sort(const Index* ancestors) {
+    Index* const sorted = indices_.reserve(2 * slots_ + count_ + 1);
+    Index *const origins = sorted + slots_, *const next = origins + slots_;
+    fill(next, count_ + 1, 0);
+    for (Index j = 0; j < slots_; ++j) ++next[ancestors[j] + 1];
+    std::partial_sum(next, next + count_, next);
+    for (Index j = 0; j < slots_; ++j) {
+      const Index place = next[ancestors[j]]++;
+      sorted[place] = ancestors[j];
+      origins[place] = j;
+    }
+    return {sorted, origins};
+  }
+
+  const Index count_, slots_, stride_;
+  const int threads_;
+  Index width_ = 0;
+  Scratch<T> carries_;
+  Scratch<double> doubles_;
+  Scratch<Index> indices_;
+};
+
+}  // namespace
+
+bool gather(Index rows, Index count, Index num_samples, Index bytes, Address particles, Address ancestors,
+            Address gathered, int threads) {
+  if (bytes == 0) return inspect(at<Index>(ancestors), rows * num_samples, count, threads).valid;
+  prefer_huge_pages(at<char>(gathered), rows * num_samples * bytes);
+  return copier_for(bytes)(rows, count, num_samples, bytes, at<char>(particles), at<Index>(ancestors),
+                           at<char>(gathered), threads);
+}
+
+bool gather_backward(bool wide, Index rows, Index count, Index num_samples, Index width,
+                     Address grad_gathered, Address ancestors, Address grad, int threads) {
+  // Very wide particles are cut into bands of columns, which threads share as they do rows.
+  constexpr Index kBand = 4096;
+  const Index bands = std::max<Index>(width / kBand, 1), band = width / bands;
+  std::atomic<bool> valid = true;
+  with_precision(wide, [&](auto zero) {
+    using T = decltype(zero);
+    prefer_huge_pages(at<T>(grad), rows * count * width * sizeof(T));
+    const Index cycles = 40 + num_samples * 3 + (count + num_samples) * band / 8;
+    for_rows(rows * bands, cycles, threads, [&](Index begin, Index end, int row_threads) {
+      Scatter<T> scatter(count, num_samples, width, row_threads);
+      for (Index task = begin; task < end; ++task) {
+        const Index r = bands == 1 ? task : task / bands, b = task - r * bands, column = b * band;
+        if (!scatter(at<T>(grad_gathered, r * num_samples * width + column),
+                     at<Index>(ancestors, r * num_samples), at<T>(grad, r * count * width + column),
+                     b == bands - 1 ? width - column : band)) {
+          valid = false;
+        }
+      }
+    });
+  });
+  return valid;
+}
+
+}  // namespace prl::PRL_ISA

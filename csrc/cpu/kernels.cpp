@@ -1,0 +1,9 @@
+#include "cpu/kernels.h"
+
+namespace prl::PRL_ISA {
+
+extern const Kernels kKernels;
+const Kernels kKernels = {all_in_unit_interval, normalize, normalize_backward, resample, step, gather,
+                          gather_backward,      density};
+
+}  // namespace prl::PRL_ISA

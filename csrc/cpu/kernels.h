@@ -1,0 +1,89 @@
+// What each instruction set's build offers to Python. Arrays are contiguous and passed by address, 0 for an
+// absent one; `wide` means double rather than float. `ops/outputs.py` describes them.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+#include <vector>
+
+#include "common/portable.h"
+
+namespace prl {
+
+using Address = std::uintptr_t;
+
+template <class T>
+PRL_INLINE T* at(Address address, Index offset = 0) {
+  return address ? reinterpret_cast<T*>(address) + offset : nullptr;
+}
+
+// Calls body with a zero of type double or float.
+template <class Body>
+PRL_INLINE auto with_precision(bool wide, Body body) {
+  return wide ? body(0.0) : body(0.0f);
+}
+
+// (seeds, unused, rows per seed), or (uniforms, wide, 0).
+using Draw = std::tuple<Address, bool, Index>;
+
+enum Dtype : int { kFloat32, kFloat64, kBfloat16 };
+enum Density : int { kNormal, kBernoulli, kProposal };
+struct DensityPlan;
+
+// Whether all values lie in [0, 1), or in [0, 1] if `closed`.
+using AllInUnitInterval = bool(Address values, bool wide, Index size, bool closed);
+
+using Normalize = void(bool wide, Index rows, Index count, Address log_weights, Address normalized,
+                       Address log_sum, Address ess, int threads);
+
+// Also the weights' part of step's backward: `routed` adds to `grad_normalized` except in the rows that
+// `skip` marks, and `grad_log_weights` is `grad` less the term of the incoming `log_weights`.
+using NormalizeBackward = void(bool wide, Index rows, Index count, Address normalized, Address ess,
+                               Address grad_normalized, Address routed, Address grad_log_sum,
+                               Address grad_ess, Address log_weights, Address skip, Address grad,
+                               Address grad_log_weights, int threads);
+
+// Returns the first bad row, or -1.
+using Resample = Index(bool wide, Index rows, Index count, Index num_samples, int method, const Draw& draw,
+                       Address log_weights, Address ancestors, int threads);
+
+using Step = void(bool wide, Index rows, Index count, Index num_samples, int method, const Draw& draw,
+                  double threshold, Address thresholds, Address log_weights, Address log_increments,
+                  Address new_log_weights, Address filtered, Address log_evidence, Address ess,
+                  Address resampled, Address ancestors, int threads);
+
+// These two return whether all ancestors were in range.
+using Gather = bool(Index rows, Index count, Index num_samples, Index bytes, Address particles,
+                    Address ancestors, Address gathered, int threads);
+using GatherBackward = bool(bool wide, Index rows, Index count, Index num_samples, Index width,
+                            Address grad_gathered, Address ancestors, Address grad, int threads);
+
+using EvaluateDensity = void(const DensityPlan& plan, const std::vector<Address>& operands,
+                             const std::vector<Address>& results, int threads);
+
+struct Kernels {
+  AllInUnitInterval* all_in_unit_interval;
+  Normalize* normalize;
+  NormalizeBackward* normalize_backward;
+  Resample* resample;
+  Step* step;
+  Gather* gather;
+  GatherBackward* gather_backward;
+  EvaluateDensity* density;
+};
+
+// The build compiles each kernel file once for each instruction set, with PRL_ISA as its namespace.
+#ifdef PRL_ISA
+namespace PRL_ISA {
+AllInUnitInterval all_in_unit_interval;
+Normalize normalize;
+NormalizeBackward normalize_backward;
+Resample resample;
+Step step;
+Gather gather;
+GatherBackward gather_backward;
+EvaluateDensity density;
+}  // namespace PRL_ISA
+#endif
+
+}  // namespace prl

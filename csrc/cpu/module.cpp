@@ -1,0 +1,52 @@
+// particlerl._cpu: a submodule of kernels for each instruction set that this processor can run.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/density_plan.h"
+#include "cpu/kernels.h"
+
+namespace py = pybind11;
+
+namespace prl {
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+}  // namespace prl
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace prl;
+  py::class_<DensityPlan>(module, "DensityPlan")
+      .def(py::init<int, bool, bool, const std::vector<DensityLoop::Description>&>());
+
+  py::list instruction_sets;
+  const auto offer = [&](const char* name, const Kernels& kernels) {
+    const py::call_guard<py::gil_scoped_release> no_gil;
+    module.def_submodule(name)
+        .def("all_in_unit_interval", kernels.all_in_unit_interval, no_gil)
+        .def("normalize", kernels.normalize, no_gil)
+        .def("normalize_backward", kernels.normalize_backward, no_gil)
+        .def("resample", kernels.resample, no_gil)
+        .def("step", kernels.step, no_gil)
+        .def("gather", kernels.gather, no_gil)
+        .def("gather_backward", kernels.gather_backward, no_gil)
+        .def("density", kernels.density, no_gil);
+    instruction_sets.append(name);
+  };
+  offer("baseline", baseline::kKernels);
+#ifdef PRL_X86
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
+    offer("avx2", avx2::kKernels);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      offer("avx512", avx512::kKernels);
+    }
+  }
+#endif
+  module.attr("instruction_sets") = instruction_sets;
+}

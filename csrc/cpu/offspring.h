@@ -1,0 +1,112 @@
+// From weights to positions, and from cumulative offspring to ancestors, one tile at a time.
+#pragma once
+
+#include "common/resample.h"
+#include "cpu/row.h"
+
+namespace prl::PRL_ISA {
+
+constexpr int kDoubles = kLanes<double>;
+
+// Lays the tiles' masses end to end over [0, span].
+PRL_INLINE void stretch_tiles(Tiling& tiling, double span) {
+  tiling.tile[0].start = 0;
+  tiling.tile[tiling.tiles].start = span;
+  if (tiling.tiles == 1) return;
+  const Stretch stretch(tiling.total(), 0, span);
+  for (Index t = 1; t < tiling.tiles; ++t) tiling.tile[t].start = stretch(tiling.tile[t].cumulative);
+}
+
+// Calls emit(offset, running sums of value(offset)) along a tile, and returns their total.
+template <class Value, class Emit>
+PRL_INLINE double for_sums(int size, Value value, Emit emit) {
+  Doubles carry{};
+  for (int i = 0; i < size; i += kDoubles) {
+    const Doubles sums = scan(value(i), kAdd);
+    emit(i, sums + carry);
+    carry += splat_last(sums);
+  }
+  return carry[0];
+}
+
+// Calls emit(offset, positions) along tile t, whose zero-padded weights are given. A particle's position is
+// the upper end of its interval.
+template <class T, class Emit>
+PRL_INLINE void for_positions(const Tiling& tiling, Index t, const T* weights, Emit emit) {
+  alignas(64) double cumulative[kTile];
+  const int size = tiling.size(t);
+  const double scale = fixed_point_scale(tiling.tile[t].sum);
+  const double total = for_sums(
+      size, [&](int i) PRL_BODY { return quantize(load_as<double>(weights + i), scale); },
+      [&](int i, Doubles sums) PRL_BODY { store(cumulative + i, sums); });
+  const Stretch stretch(total, tiling.tile[t].start, tiling.tile[t + 1].start);
+  for (int i = 0; i < size; i += kDoubles) emit(i, stretch(load(cumulative + i)));
+}
+
+template <class T, class Emit>
+PRL_INLINE void for_positions(const Row<T>& row, Index t, Emit emit) {
+  alignas(64) T buffer[kTile];
+  for_positions(row, t, row.weights(t, buffer), emit);
+}
+
+// Writes `slots` ancestors. Particle `first + k` has those below ends[k] that no earlier one has.
+// Each particle marks where the next one's run starts, and a running maximum fills in the runs: there is no
+// search and no branch that depends on the weights.
+inline void write_runs(const std::int32_t* ends, int size, Index first, int slots, Index* ancestors) {
+  constexpr int kWindow = 2 * kTile, kInts = kLanes<std::int32_t>;
+  alignas(64) std::int32_t marks[kWindow + kInts];
+  for (int begin = 0, low = 0; begin < slots; begin += kWindow) {
+    const int length = std::min(kWindow, slots - begin);
+    const int high =
+        begin + length == slots ? size - 1 : std::lower_bound(ends + low, ends + size, begin + length) - ends;
+    Int32s carry = splat(low);
+    for (int j = 0; j < length; j += kInts) store(marks + j, carry);
+#pragma GCC unroll 4
+    for (Index k = low; k < high; ++k) marks[Index(ends[k]) - begin] = k + 1;
+    for (int j = 0; j < length; j += kInts) {
+      const Int32s runs = scan(load(marks + j), kMax);
+      store(marks + j, max(runs, carry));
+      carry = max(splat_last(runs), carry);
+    }
+    for_vectors<Index>(length, [&, out = ancestors + begin](Index j, auto lanes)
+                                   PRL_BODY { store(out + j, load_as<Index>(marks + j) + first, lanes); });
+    low = high;
+  }
+}
+
+// Writes the ancestors of a row whose tiles have their `first` set. offspring(t, emit) calls
+// emit(offset, cumulative offspring) along tile t. Threads get equal shares of tiles plus slots, so a
+// dominant particle costs no more than equal weights.
+template <class Offspring>
+PRL_INLINE void expand(const Tiling& tiling, Offspring offspring, Index* ancestors, int threads) {
+  const Tile* tile = tiling.tile;
+  const auto write = [&](Index begin, Index end) {
+    for (Index t = 0; begin < end;) {
+      while (tile[t + 1].first <= begin) ++t;
+      const int slots = int(std::min<Index>(std::min(tile[t + 1].first, end) - begin, 1 << 30));
+      alignas(64) std::int32_t ends[kTile];
+      offspring(t, [&, low = double(begin), high = splat(double(slots))](int i, Doubles cumulative)
+                       PRL_BODY { store_truncated(ends + i, min(max(cumulative - low, Doubles{}), high)); });
+      write_runs(ends, tiling.size(t), t * kTile, slots, ancestors + begin);
+      begin += slots;
+    }
+  };
+  const Index slots = tile[tiling.tiles].first;
+  if (threads == 1) return write(0, slots);
+
+  const auto work = [&](Index t) {
+    const Index own = tile[t + 1].first - tile[t].first;
+    return own ? own + kTile : 0;
+  };
+  Index total = 0;
+  for (Index t = 0; t < tiling.tiles; ++t) total += work(t);
+  const int parts = threads_for(total, threads);
+  const auto boundary = [&](int part) {
+    Index t = 0, remaining = total * part / parts;
+    for (; t < tiling.tiles && remaining >= work(t); ++t) remaining -= work(t);
+    return tile[t].first + std::max<Index>(remaining - kTile, 0);
+  };
+  for_parts(parts, [&](int part) { write(boundary(part), boundary(part + 1)); });
+}
+
+}  // namespace prl::PRL_ISA

@@ -1,0 +1,86 @@
+"""Compiles the torch-free extension modules with ninja, in parallel and incrementally."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+CSRC = ROOT / "csrc"
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+INCLUDES = [f"-I{CSRC}", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+
+
+class Unit(NamedTuple):
+    """One compiler call. `variant` tells apart the objects of a source that is compiled several times."""
+
+    source: Path
+    command: list[str]
+    variant: str = ""
+
+
+def cpu_module() -> tuple[list[Unit], list[str]]:
+    """The compiler calls and the link command of `particlerl._cpu`."""
+    macos = sys.platform == "darwin"
+    shared = [*CXX, *([] if macos else ["-fopenmp"]), *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    compile_ = [*shared, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", *INCLUDES]
+    compile_ += ["-Wno-psabi"]
+    instruction_sets: dict[str, list[str]] = {"baseline": []}
+    if platform.machine() == "x86_64":
+        compile_.append("-DPRL_X86")
+        instruction_sets["avx2"] = ["-mavx2", "-mfma", "-mbmi2", "-mpopcnt"]
+        instruction_sets["avx512"] = instruction_sets["avx2"] + [
+            f"-mavx512{x}" for x in ("f", "bw", "dq", "vl")
+        ]
+    once = [CSRC / "cpu" / f"{name}.cpp" for name in ("module", "runtime", "density_plan")]
+    kernels = sorted(set((CSRC / "cpu").glob("*.cpp")) - set(once))
+    # The linker keeps the first copy of an inline library function, so the plainest code goes first.
+    units = [Unit(source, compile_) for source in once] + [
+        Unit(source, [*compile_, f"-DPRL_ISA={name}", *flags], name)
+        for name, flags in instruction_sets.items()
+        for source in kernels
+    ]
+    return units, [*shared, "-shared", *(["-undefined", "dynamic_lookup"] if macos else [])]
+
+
+MODULES = {"particlerl._cpu": cpu_module}
+
+
+def ninja_file(units: list[Unit], link: list[str]) -> str:
+    """Rules that build `module.so`."""
+    lines = [
+        "rule compile\n  command = $call -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc",
+        "rule link\n  command = $call $in -o $out",
+    ]
+    objects = [f"{unit.source.stem}.{unit.variant}.o" for unit in units]
+    for unit, target in zip(units, objects, strict=True):
+        source = ninja.escape(str(unit.source)).replace(" ", "$ ").replace(":", "$:")
+        lines.append(f"build {target}: compile {source}\n  call = {ninja.escape(shlex.join(unit.command))}")
+    lines.append(f"build module.so: link {' '.join(objects)}\n  call = {ninja.escape(shlex.join(link))}\n")
+    return "\n".join(lines)
+
+
+class NinjaBuild(build_ext):
+    """Keeps its objects in `build/`, so that an editable reinstall compiles only what has changed."""
+
+    def build_extension(self, extension: Extension) -> None:
+        folder = ROOT / "build" / f"{extension.name}.{sys.implementation.cache_tag}"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "build.ninja").write_text(ninja_file(*MODULES[extension.name]()))
+        subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(folder / "module.so", target)
+
+
+setup(ext_modules=[Extension(name, sources=[]) for name in MODULES], cmdclass={"build_ext": NinjaBuild})
