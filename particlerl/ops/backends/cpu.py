@@ -1,0 +1,303 @@
+"""Launches the C++ kernels of `csrc/cpu/`. Python owns all tensors; the kernels see pointers and sizes."""
+
+import functools
+import math
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, get_num_threads
+
+from particlerl.ops import layout, outputs
+from particlerl.ops.backends.pointers import dense, optional
+from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
+
+try:
+    from particlerl import _cpu  # type: ignore[attr-defined]
+except ImportError as error:
+    raise ImportError(
+        "particlerl's C++ extension is not built: run `pip install -e .` in the checkout (needs GCC or Clang)"
+    ) from error
+
+INSTRUCTION_SETS: tuple[str, ...] = tuple(_cpu.instruction_sets)
+"""Those that this processor can run, the fastest last."""
+
+INSTRUCTION_SET = os.environ.get("PARTICLERL_ISA") or INSTRUCTION_SETS[-1]
+if INSTRUCTION_SET not in INSTRUCTION_SETS:
+    raise ValueError(f"PARTICLERL_ISA must be one of {', '.join(INSTRUCTION_SETS)}, not {INSTRUCTION_SET!r}")
+
+kernels = getattr(_cpu, INSTRUCTION_SET)
+
+_METHOD_CODES = {method: code for code, method in enumerate(METHODS)}
+_DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}  # `Dtype` in csrc/cpu/kernels.h
+_KIND_CODES = {kind: code for code, kind in enumerate(outputs.OPERANDS)}  # `Density` there
+_DOUBLE = torch.float64
+
+
+def accepts(tensor: Tensor) -> bool:
+    """CPU tensors only."""
+    return tensor.is_cpu
+
+
+def _draw(rows: int, uniforms: Tensor | None, seeds: Tensor | None) -> tuple[Tensor, tuple[int, bool, int]]:
+    """The tensor to keep alive, and the kernels' `Draw`."""
+    if uniforms is None:
+        assert seeds is not None
+        seeds = seeds.contiguous()
+        return seeds, (seeds.data_ptr(), False, (rows and rows // seeds.numel()) or 1)
+    uniforms = dense(uniforms, outputs.compute_dtype(uniforms))
+    draw = (uniforms.data_ptr(), uniforms.dtype is _DOUBLE, 0)
+    if not kernels.all_in_unit_interval(*draw[:2], uniforms.numel(), False):
+        raise ValueError(BAD_UNIFORMS)
+    return uniforms, draw
+
+
+def normalize(log_weights: Tensor) -> tuple[Tensor, ...]:
+    results = normalized, log_sum, ess = outputs.normalize(log_weights)
+    dtype = ess.dtype
+    source = dense(log_weights, dtype)
+    kernels.normalize(
+        dtype is _DOUBLE,
+        ess.numel(),
+        source.shape[-1],
+        source.data_ptr(),
+        normalized.data_ptr(),
+        log_sum.data_ptr(),
+        ess.data_ptr(),
+        get_num_threads(),
+    )
+    return results
+
+
+def _weights_backward(
+    normalized: Tensor,
+    ess: Tensor,
+    grads: tuple[Tensor | None, ...],
+    skip: Tensor | None,
+    log_weights: Tensor | None,
+    results: tuple[Tensor, ...],
+) -> None:
+    """`grads` are those of the normalised weights, of the same through resampling, of the log-sum and ESS."""
+    dtype = ess.dtype
+    inputs = [optional(tensor, dtype) for tensor in (normalized, ess, *grads, log_weights)]
+    skip, skip_address = optional(skip, torch.bool)
+    kernels.normalize_backward(
+        dtype is _DOUBLE,
+        ess.numel(),
+        normalized.shape[-1],
+        *[address for _, address in inputs],
+        skip_address,
+        results[0].data_ptr(),
+        0 if log_weights is None else results[1].data_ptr(),
+        get_num_threads(),
+    )
+
+
+def normalize_backward(
+    normalized: Tensor,
+    ess: Tensor,
+    grad_normalized: Tensor | None,
+    grad_log_sum: Tensor | None,
+    grad_ess: Tensor | None,
+) -> tuple[Tensor, ...]:
+    results = outputs.normalize_backward(normalized, ess, grad_normalized, grad_log_sum, grad_ess)
+    _weights_backward(normalized, ess, (grad_normalized, None, grad_log_sum, grad_ess), None, None, results)
+    return results
+
+
+def resample(
+    log_weights: Tensor,
+    uniforms: Tensor | None,
+    seeds: Tensor | None,
+    method: str,
+    num_samples: int,
+    check: bool,
+) -> tuple[Tensor, ...]:
+    results = outputs.resample(log_weights, uniforms, seeds, method, num_samples, check)
+    wide = log_weights.dtype is _DOUBLE
+    source = dense(log_weights, _DOUBLE if wide else torch.float32)
+    count = source.shape[-1]
+    rows = source.numel() // count
+    _alive, draw = _draw(rows, uniforms, seeds)
+    bad_row = kernels.resample(
+        wide,
+        rows,
+        count,
+        num_samples,
+        _METHOD_CODES[method],
+        draw,
+        source.data_ptr(),
+        results[0].data_ptr(),
+        get_num_threads(),
+    )
+    if check and bad_row >= 0:
+        raise bad_row_error(log_weights, bad_row)
+    return results
+
+
+def _gather_into(results: tuple[Tensor, ...], ancestors: Tensor, leaves: tuple[Tensor, ...]) -> None:
+    *batch, num_samples = ancestors.shape
+    slots = ancestors.numel()
+    if not leaves or not slots:
+        return
+    count, address, threads = leaves[0].shape[len(batch)], ancestors.data_ptr(), get_num_threads()
+    for leaf, result in zip(leaves, results, strict=True):
+        source = leaf.resolve_conj().resolve_neg().contiguous() if leaf.is_conj() else dense(leaf, leaf.dtype)
+        sizes = slots // num_samples, count, num_samples, result.nbytes // slots
+        if not kernels.gather(*sizes, source.data_ptr(), address, result.data_ptr(), threads):
+            raise bad_index_error(ancestors, count)
+
+
+def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
+    results = outputs.gather(ancestors, *leaves)
+    _gather_into(results, dense(ancestors, torch.int64), leaves)
+    return results
+
+
+def _scatter_into(
+    results: tuple[Tensor, ...], ancestors: Tensor, count: int, grads: tuple[Tensor, ...]
+) -> None:
+    ancestors = dense(ancestors, torch.int64)
+    *batch, num_samples = ancestors.shape
+    rows, threads = math.prod(batch), get_num_threads()
+    for grad, result in zip(grads, results, strict=True):
+        if not result.numel():
+            continue
+        if grad.is_complex():
+            grad, result = torch.view_as_real(grad.resolve_conj()), torch.view_as_real(result)
+        dtype = outputs.compute_dtype(grad)
+        source = dense(grad, dtype)
+        sums = result if result.dtype is dtype else torch.empty_like(result, dtype=dtype)
+        sizes = rows, count, num_samples, sums.numel() // (rows * count)
+        pointers = source.data_ptr(), ancestors.data_ptr(), sums.data_ptr()
+        if not kernels.gather_backward(dtype is _DOUBLE, *sizes, *pointers, threads):
+            raise bad_index_error(ancestors, count)
+        if sums is not result:
+            result.copy_(sums)
+
+
+def gather_backward(ancestors: Tensor, count: int, ordered: bool, *grads: Tensor) -> tuple[Tensor, ...]:
+    results = outputs.gather_backward(ancestors, count, ordered, *grads)
+    _scatter_into(results, ancestors, count, grads)
+    return results
+
+
+def step(
+    log_weights: Tensor,
+    log_increments: Tensor | None,
+    thresholds: Tensor | None,
+    uniforms: Tensor | None,
+    seeds: Tensor | None,
+    threshold: float,
+    method: str,
+    num_samples: int,
+    stop_gradient: bool,
+    *leaves: Tensor,
+) -> tuple[Tensor, ...]:
+    options = threshold, method, num_samples, stop_gradient
+    results = outputs.step(log_weights, log_increments, thresholds, uniforms, seeds, *options, *leaves)
+    new_log_weights, filtered, log_evidence, ess, resampled, ancestors = results[:6]
+    dtype, rows = ess.dtype, ess.numel()
+    log_weights = dense(log_weights, dtype)
+    log_increments, increments_address = optional(log_increments, dtype)
+    thresholds, thresholds_address = optional(thresholds, _DOUBLE)
+    if thresholds_address and not kernels.all_in_unit_interval(thresholds_address, True, rows, True):
+        raise ValueError(BAD_THRESHOLD)
+    _alive, draw = _draw(rows, uniforms, seeds)
+    kernels.step(
+        dtype is _DOUBLE,
+        rows,
+        log_weights.shape[-1],
+        num_samples,
+        _METHOD_CODES[method],
+        draw,
+        threshold,
+        thresholds_address,
+        log_weights.data_ptr(),
+        increments_address,
+        new_log_weights.data_ptr(),
+        filtered.data_ptr(),
+        log_evidence.data_ptr(),
+        ess.data_ptr(),
+        resampled.data_ptr(),
+        ancestors.data_ptr(),
+        get_num_threads(),
+    )
+    _gather_into(results[6:], ancestors, leaves)
+    return results
+
+
+def step_backward(
+    filtered: Tensor,
+    ess: Tensor,
+    resampled: Tensor,
+    ancestors: Tensor,
+    log_weights: Tensor | None,
+    grad_log_weights: Tensor | None,
+    grad_filtered: Tensor | None,
+    grad_log_evidence: Tensor | None,
+    grad_ess: Tensor | None,
+    stop_gradient: bool,
+    ordered: bool,
+    *grads: Tensor,
+) -> tuple[Tensor, ...]:
+    saved = filtered, ess, resampled, ancestors, log_weights
+    upstream = grad_log_weights, grad_filtered, grad_log_evidence, grad_ess
+    results = outputs.step_backward(*saved, *upstream, stop_gradient, ordered, *grads)
+    count, routed, skip = filtered.shape[-1], None, None
+    targets = results[len(results) - len(grads) :]
+    if grad_log_weights is not None and stop_gradient:
+        routed = results[0]  # the kernel reads each element before it writes it
+        targets, grads = (*targets, routed), (*grads, grad_log_weights)
+    elif ancestors.shape[-1] == count:
+        routed, skip = grad_log_weights, resampled
+    _scatter_into(targets, ancestors, count, grads)
+    upstream = grad_filtered, routed, grad_log_evidence, grad_ess
+    _weights_backward(filtered, ess, upstream, skip, log_weights, results)
+    return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(kind: str, backward: bool, option: int, operands: layout.Signature) -> tuple[list[Any], Any]:
+    """The shape and dtype of each result, and the compiled loops (None if there are no elements)."""
+    dtype, results, loops = layout.density_layout(kind, backward, option, operands)
+    positions = list(results)
+    arguments = [
+        (
+            loop.sizes,
+            loop.summed,
+            [
+                (_DTYPE_CODES[operand[2]], strides)
+                for operand, strides in zip(operands, loop.operands, strict=True)
+            ],
+            [(p, positions.index(p), _DTYPE_CODES[results[p].dtype], s) for p, s in loop.results.items()],
+        )
+        for loop in loops
+    ]
+    plan = _cpu.DensityPlan(_KIND_CODES[kind], backward, dtype is _DOUBLE, arguments) if loops else None
+    return [(tuple(result.shape) or ((),), result.dtype) for result in results.values()], plan
+
+
+def _density(kind: str, backward: bool, option: int, operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    for operand in operands:
+        if operand.dtype is torch.float16 or operand.is_neg():
+            readable = tuple([x.float() if x.dtype is torch.float16 else x.resolve_neg() for x in operands])
+            targets = (outputs.density_backward if backward else outputs.density)(kind, option, *operands)
+            sources = _density(kind, backward, option, readable)
+            return tuple([target.copy_(source) for target, source in zip(targets, sources, strict=True)])
+    specifications, plan = _plan(kind, backward, option, layout.signature(operands))
+    results = tuple([operand.new_empty(*sizes, dtype=dtype) for sizes, dtype in specifications])
+    if plan is None:
+        return tuple([result.zero_() for result in results])
+    kernels.density(
+        plan, [x.data_ptr() for x in operands], [x.data_ptr() for x in results], get_num_threads()
+    )
+    return results
+
+
+def density(kind: str, event_dims: int, *operands: Tensor) -> tuple[Tensor, ...]:
+    return _density(kind, False, event_dims, operands)
+
+
+def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, ...]:
+    return _density(kind, True, needs, operands)

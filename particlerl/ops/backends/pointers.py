@@ -1,0 +1,19 @@
+"""Tensors as the back ends that work on pointers need them."""
+
+import torch
+from torch import Tensor
+
+
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous, of `dtype`, and with memory that means what it says. Keep it alive while a kernel runs."""
+    if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+
+def optional(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, int]:
+    """The dense tensor, to be kept alive, and its address; None has address 0."""
+    if tensor is None:
+        return None, 0
+    tensor = dense(tensor, dtype)
+    return tensor, tensor.data_ptr()

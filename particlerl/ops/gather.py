@@ -1,0 +1,64 @@
+"""Particles copied from their ancestors."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from particlerl.ops.checks import check_particles
+from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
+
+Particles = TypeVar("Particles")
+
+
+def gather(particles: Particles, ancestors: Tensor) -> Particles:
+    """result[..., j, :] = particles[..., ancestors[..., j], :].
+
+    `particles` is a tensor `[..., K, *event]` of any dtype, or a pytree of them in which None passes
+    through. `ancestors` is int64 `[..., M]`, in any order. The gradient is summed in a fixed order.
+    """
+    if not isinstance(ancestors, Tensor) or ancestors.dtype is not torch.int64:
+        found = ancestors.dtype if isinstance(ancestors, Tensor) else type(ancestors).__name__
+        raise TypeError(f"ancestors must be an int64 tensor, not {found}")
+    shape = ancestors.shape
+    if not shape:
+        raise ValueError("ancestors must have shape [..., M], not []")
+    leaves, rebuild = check_particles(particles, shape[:-1], None, "ancestors", ancestors)
+    return rebuild(_gather(ancestors, *leaves) if leaves else ())
+
+
+def constant_leaves(needs: Sequence[bool], gathered: Tensors) -> list[Tensor]:
+    """The gathered leaves whose sources need no gradient."""
+    return [leaf for need, leaf in zip(needs, gathered, strict=True) if not need]
+
+
+def spread(values: Tensors, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Puts `values`, one for each gradient that is not None, back among the Nones."""
+    remaining = iter(values)
+    return [None if grad is None else next(remaining) for grad in grads]
+
+
+def leaf_gradients(
+    ancestors: Tensor, count: int, ordered: bool, grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The gradient of each source leaf, from that of its gathered copy."""
+    given = [grad for grad in grads if grad is not None]
+    return spread(_gather_backward(ancestors, count, ordered, *given) if given else (), grads)
+
+
+def _setup(ctx: Any, args: tuple[Any, ...], results: Tensors) -> None:
+    ancestors = args[0]
+    ctx.count = args[1].shape[ancestors.ndim - 1]
+    ctx.save_for_backward(ancestors)
+    ctx.mark_non_differentiable(*constant_leaves(ctx.needs_input_grad[1:], results))
+
+
+def _backward(ctx: Any, saved: Tensors, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    return None, *leaf_gradients(saved[0], ctx.count, False, grads)
+
+
+_gather = Op("gather", "Tensor ancestors, Tensor[] leaves", Gradient(_setup, _backward))
+_gather_backward = Op(
+    "gather_backward", "Tensor ancestors, SymInt count, bool ordered, Tensor[] grads", FIRST_ORDER_ONLY
+)

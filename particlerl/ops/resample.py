@@ -1,0 +1,72 @@
+"""Ancestor indices drawn from log-weights."""
+
+import torch
+from torch import Tensor
+
+from particlerl.ops.checks import check_companion, check_count, check_log_weights
+from particlerl.ops.dispatch import Op
+from particlerl.ops.methods import METHODS
+
+
+def resample(
+    log_weights: Tensor,
+    num_samples: int | None = None,
+    *,
+    method: str = "systematic",
+    generator: torch.Generator | None = None,
+    uniforms: Tensor | None = None,
+    check: bool = True,
+) -> Tensor:
+    """Draws int64 ancestors `[..., M]` from unnormalised log-weights `[..., K]`. M defaults to K.
+
+    Ancestor j is the first particle whose cumulative weight is strictly above probe j, so a particle of
+    weight zero is never chosen. With uniforms u in [0, 1):
+
+    | `method`             | Probe j                                                    | `uniforms` |
+    |----------------------|------------------------------------------------------------|------------|
+    | `systematic`         | (j + u) / M                                                | `[...]`    |
+    | `stratified`         | (j + u_j) / M                                              | `[..., M]` |
+    | `multinomial`        | u_j                                                        | `[..., M]` |
+    | `multinomial_sorted` | the j-th smallest u                                        | `[..., M]` |
+    | `residual`           | floor(M W_k) copies of each k, then u_j on the remainders  | `[..., M]` |
+
+    A row with NaN, +inf or no mass raises `ValueError` on a CPU and fails a device assert on a GPU.
+    With `check=False` it gets the identity, min(j, K - 1).
+    """
+    shape = check_log_weights(log_weights)
+    num_samples = shape[-1] if num_samples is None else check_count("num_samples", num_samples, 0)
+    uniforms, seeds = draw(log_weights, num_samples, method, generator, uniforms)
+    return _resample(log_weights, uniforms, seeds, method, num_samples, check)[0]
+
+
+def draw(
+    log_weights: Tensor,
+    num_samples: int,
+    method: str,
+    generator: torch.Generator | None,
+    uniforms: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The randomness of one call: the caller's uniforms, checked, or else a seed from torch's generator.
+
+    The seed is drawn outside the op, so that graph capture, the compiler and `vmap` see the randomness.
+    """
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    if uniforms is None:
+        if generator is None:
+            return None, torch.randint(2**63 - 1, (), device=log_weights.device)
+        return None, torch.randint(2**63 - 1, (), device=log_weights.device, generator=generator)
+    if generator is not None:
+        raise ValueError("pass generator or uniforms, not both")
+    batch = log_weights.shape[:-1]
+    check_companion(
+        "uniforms", uniforms, batch if method == "systematic" else (*batch, num_samples), log_weights
+    )
+    return uniforms.detach().sort().values if method == "multinomial_sorted" else uniforms, None
+
+
+_resample = Op(
+    "resample",
+    "Tensor log_weights, Tensor? uniforms, Tensor? seeds, str method, SymInt num_samples, bool check",
+    gradient=None,
+)
