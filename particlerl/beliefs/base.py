@@ -1,0 +1,48 @@
+"""The interface between a belief and a learner."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from particlerl.inputs import Inputs
+
+Tensors = dict[str, Tensor]
+
+
+class BeliefOutput(NamedTuple):
+    """A belief after each of T steps in B environments, as K weighted particles. An RNN has K = 1."""
+
+    features: Tensor  # [T, B, K, feature_size]
+    log_weights: Tensor  # [T, B, K], normalised
+    state: Tensors  # after the last step
+    log_evidence: Tensor | None = None  # [T, B]: the learner maximises its mean, weighted by `elbo_coef`
+
+
+class Belief(nn.Module, ABC):
+    """History → belief. It is built as `Class(spaces, config, **config.belief_kwargs)`.
+
+    `forward` serves acting (T = 1) and learning (a stored window, under newer weights). So it keeps
+    no state of its own, and takes all its randomness from `draws`, which the learner stores.
+    """
+
+    feature_size: int
+
+    @abstractmethod
+    def initial_state(self, batch: int) -> Tensors:
+        """Tensors that lead with B. The caller moves them to the device."""
+
+    def draw(self, state: Tensors) -> Tensors:
+        """The random numbers of the step that follows `state`, each leading with B."""
+        return {}
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:
+        """Run T steps from `state`, forgetting the past wherever `inputs.first` is set.
+
+        `draws` holds the results of `draw`, stacked over time.
+        """
+
+    def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
+        """The state from which `forward` goes on after these steps. Override it to skip unused outputs."""
+        return self(inputs, state, draws).state

@@ -1,0 +1,146 @@
+"""Layers for particle networks.
+
+Most layers read something that all K particles share (the codes of the observation, action and
+reward) and something of each particle's own. They are split in two: `share` projects the first
+once per environment, for all time steps together, and `forward` adds the second.
+"""
+
+import math
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+RELU_GAIN = math.sqrt(2)
+Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv2d | nn.ConvTranspose2d)
+
+
+def orthogonal(layer: Layer, gain: float = 1.0) -> Layer:
+    nn.init.orthogonal_(layer.weight, gain)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def linear(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) -> nn.Linear:
+    return orthogonal(nn.Linear(inputs, outputs, bias), gain)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """Batch norm of [..., C], over all leading axes."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.flatten(0, -2)).view_as(input)
+
+
+def activation(size: int, batch_norm: bool) -> list[nn.Module]:
+    return [BatchNorm(size), nn.ReLU()] if batch_norm else [nn.ReLU()]
+
+
+def dense(inputs: int, outputs: int, batch_norm: bool = False) -> list[nn.Module]:
+    return [linear(inputs, outputs, RELU_GAIN), *activation(outputs, batch_norm)]
+
+
+class OverTime(nn.Sequential):
+    """Layers applied to [T, ..., *event], with `event_dims` axes in the event.
+
+    All steps make one batch, unless batch norm is training: then each step has its own statistics,
+    as it had when the agent acted.
+    """
+
+    def __init__(self, *layers: nn.Module, event_dims: int = 1) -> None:
+        super().__init__(*layers)
+        self.event_dims = event_dims
+        self.normalized = any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in layers)
+
+    def forward(self, input: Tensor) -> Tensor:
+        batch, apply = input.shape[: -self.event_dims], super().forward
+        rows = input.flatten(0, len(batch) - 1)
+        if self.normalized and self.training and len(input) > 1:
+            return torch.cat([apply(step) for step in rows.chunk(len(input))]).unflatten(0, batch)
+        return apply(rows).unflatten(0, batch)
+
+
+class SplitLinear(nn.Module):
+    """A linear layer on [shared, own]."""
+
+    def __init__(self, shared: int, own: int, outputs: int) -> None:
+        super().__init__()
+        self.shared = linear(shared, outputs)
+        self.own = linear(own, outputs, bias=False)
+
+    def share(self, shared: Tensor) -> Tensor:
+        """[..., shared] → [..., 1, outputs]."""
+        return self.shared(shared).unsqueeze(-2)
+
+    def forward(self, projected: Tensor, own: Tensor) -> Tensor:
+        """The result of `share`, and [..., K, own] → [..., K, outputs]."""
+        return self.own(own).add_(projected)
+
+
+class SplitMLP(nn.Module):
+    """A `SplitLinear` layer and the layers that follow it."""
+
+    def __init__(self, first: SplitLinear, rest: nn.Module) -> None:
+        super().__init__()
+        self.first, self.rest = first, rest
+
+    def share(self, shared: Tensor) -> Tensor:
+        return self.first.share(shared)
+
+    def forward(self, projected: Tensor, own: Tensor) -> Tensor:
+        return self.rest(self.first(projected, own))
+
+
+def split_mlp(
+    shared: int, own: int, width: int, outputs: int, layers: int = 1, batch_norm: bool = False
+) -> SplitMLP:
+    """[shared, own] → `layers` ReLU layers → a linear output that starts small."""
+    hidden = [layer for _ in range(layers - 1) for layer in dense(width, width)]
+    rest = nn.Sequential(*activation(width, batch_norm), *hidden, linear(width, outputs, 0.1))
+    return SplitMLP(SplitLinear(shared, own, width), rest)
+
+
+def gaussian(parameters: Tensor, min_std: float = 1e-3) -> tuple[Tensor, Tensor]:
+    """[..., 2D] → a mean and a deviation [..., D], in float32 or wider. The variance is a softplus."""
+    mean, variance = full_precision(parameters).chunk(2, dim=-1)
+    return mean, (F.softplus(variance.contiguous()) + min_std**2).sqrt()
+
+
+def full_precision(values: Tensor) -> Tensor:
+    """Undo autocast's bfloat16, and leave float64 alone."""
+    return values.float() if values.dtype == torch.bfloat16 else values
+
+
+class GRUCell(nn.Module):
+    """`torch.nn.GRUCell` on the input [shared, own], with states [..., K, H]."""
+
+    def __init__(self, shared: int, own: int, size: int) -> None:
+        super().__init__()
+        self.sizes = (2 * size, size)
+        self.shared = linear(shared, 3 * size)
+        self.gates = linear(size + own, 2 * size)
+        self.recurrent = linear(size, size)
+        self.own = linear(own, size, bias=False) if own else None
+
+    def share(self, shared: Tensor) -> Tensor:
+        return self.shared(shared).unsqueeze(-2)
+
+    def forward(self, projected: Tensor, state: Tensor, own: Tensor | None = None) -> Tensor:
+        """The next state, from the result of `share` for this step."""
+        candidate, update = self.propose(projected, state, own)
+        return self.blend(candidate, update, state)
+
+    def propose(self, projected: Tensor, state: Tensor, own: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The candidate state before its tanh, and the update gate."""
+        to_gates, candidate = projected.split(self.sizes, dim=-1)
+        both = state if own is None else torch.cat([state, own], dim=-1)
+        reset, update = (self.gates(both) + to_gates).sigmoid_().chunk(2, dim=-1)
+        if self.own is not None:
+            candidate = self.own(own).add_(candidate)
+        return torch.addcmul(candidate, reset, self.recurrent(state)), update
+
+    @staticmethod
+    def blend(candidate: Tensor, update: Tensor, state: Tensor) -> Tensor:
+        return torch.lerp(full_precision(candidate).tanh(), state, full_precision(update))

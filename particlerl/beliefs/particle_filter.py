@@ -1,0 +1,133 @@
+"""The variational particle filter of DVRL (Igl et al., 2018) and of the joint agent (Shvechikov et al.)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import particlerl as prl
+from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
+from particlerl.beliefs.decoder import ImageModel, RewardModel, observation_models
+from particlerl.beliefs.encoder import Codes, InputEncoder
+from particlerl.beliefs.layers import GRUCell, dense, full_precision, gaussian, split_mlp
+from particlerl.config import Config
+from particlerl.inputs import Inputs
+from particlerl.spaces import Spaces
+
+
+class _Paths(NamedTuple):
+    """The particles of T steps, each [T, B, K, ...]."""
+
+    parent: Tensor  # the resampled h, before any reset
+    q_mean: Tensor
+    q_std: Tensor
+    code: Tensor  # of z
+    h: Tensor
+
+
+class ParticleFilter(Belief):
+    """K particles (z, h), resampled at every step. With h⁻ and z⁻ those of the ancestor:
+
+        z ~ q(· | h⁻, a, r, o)        h = GRU(z, h⁻, a, r, o)
+        w = μ(a | z⁻, h⁻) p(r | h⁻, a) p(z | h⁻, a) p(o | h⁻, a, z) / q(z | h⁻, a, r, o)
+
+    and the evidence of a step is the mean of w. The features are [h, code of z]. Without
+    `reward_in_filter` r is absent throughout, and without `action_prior` so is μ: that is DVRL.
+    An episode's first weights are p(z) p(o | z) / q(z), and the last reward of the episode before
+    adds log mean p(r | h⁻, a) to that step's evidence.
+
+    The ancestors are among the draws, so no weight feeds the recurrence, and all densities are
+    computed after it for the whole window at once. No gradient passes through the ancestors.
+    """
+
+    def __init__(self, spaces: Spaces, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        hidden, width, latent = config.hidden_size, config.latent_layer_size, config.latent_size
+        self.feature_size = hidden + width
+        self.encoder = InputEncoder(spaces, config)
+        self.proposal = split_mlp(self.encoder.size, hidden, width, 2 * latent, batch_norm=config.batch_norm)
+        self.transition = split_mlp(config.action_layer_size, hidden, width, 2 * latent)
+        self.embed = nn.Sequential(*dense(latent, width))
+        self.cell = GRUCell(self.encoder.size, width, hidden)
+        self.emissions: Any = nn.ModuleDict(observation_models(self.feature_size, spaces, config))
+        self.reward = RewardModel(hidden, config) if config.reward_in_filter else None
+        # (features [T, B, K, F], action [T, B, A]) → log μ [T, B, K]. The policy's owner sets it.
+        self.action_prior: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def initial_state(self, batch: int) -> Tensors:
+        shape = (batch, self.config.particles)
+        return {
+            "h": torch.zeros(*shape, self.config.hidden_size),
+            "code": torch.zeros(*shape, self.config.latent_layer_size),
+            "log_weights": torch.full(shape, -math.log(self.config.particles)),
+        }
+
+    def draw(self, state: Tensors) -> Tensors:
+        log_weights = state["log_weights"]
+        return {
+            # Non-finite weights reach the loss, whose check names their cause.
+            "ancestors": prl.resample(log_weights, method=self.config.resampling, check=False),
+            "noise": log_weights.new_empty(*log_weights.shape, self.config.latent_size).normal_(),
+        }
+
+    def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:
+        codes = self.encoder(inputs)
+        paths = self._propagate(codes, state, draws)
+        features = torch.cat([paths.h, paths.code], dim=-1)
+        keep = codes.keep.squeeze(-1)
+        action, previous, source = self._conditions(codes, paths)
+
+        p_mean, p_std = gaussian(self.transition(self.transition.share(action), previous))
+        _, log_w = prl.sample_proposal(paths.q_mean, paths.q_std, p_mean, p_std, noise=draws["noise"])
+        for key, model in self.emissions.items():
+            log_w = log_w + model.log_prob(action, source, inputs.observation[key])
+        if self.action_prior is not None:
+            before = torch.cat([torch.cat([state["h"], state["code"]], dim=-1)[None], features[:-1]])
+            log_w = log_w + keep * prl.gather(self.action_prior(before, inputs.action), draws["ancestors"])
+
+        log_count = math.log(self.config.particles)
+        closing: Tensor | float = 0.0
+        if self.reward is not None:
+            log_reward = self.reward.log_prob(codes.action, paths.parent, inputs.reward)
+            log_reward = log_reward * inputs.reward_seen.unsqueeze(-1)
+            log_w = log_w + keep * log_reward
+            closing = inputs.first * (prl.normalize(log_reward).log_sum - log_count)
+
+        weights = prl.normalize(log_w)
+        state = {"h": paths.h[-1], "code": paths.code[-1], "log_weights": weights.log_weights[-1]}
+        return BeliefOutput(features, weights.log_weights, state, weights.log_sum - log_count + closing)
+
+    def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
+        """The particles without their weights, which `forward` does not read."""
+        paths = self._propagate(self.encoder(inputs), state, draws)
+        return {"h": paths.h[-1], "code": paths.code[-1]}
+
+    def reconstruct(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
+        """Each particle's mean of each image, [T, B, K, C, H, W] in [0, 1]."""
+        codes = self.encoder(inputs)
+        action, _, source = self._conditions(codes, self._propagate(codes, state, draws))
+        images = {key: model for key, model in self.emissions.items() if isinstance(model, ImageModel)}
+        return {key: model.logits(action, source).sigmoid() for key, model in images.items()}
+
+    def _propagate(self, codes: Codes, state: Tensors, draws: Tensors) -> _Paths:
+        shared = self.proposal.share(codes.context), self.cell.share(codes.context)
+        h, steps = state["h"], []
+        for to_proposal, to_cell, keep, ancestors, noise in zip(
+            *shared, codes.keep, draws["ancestors"], draws["noise"], strict=True
+        ):
+            parent = prl.gather(h, ancestors)
+            previous = parent * keep
+            mean, std = gaussian(self.proposal(to_proposal, previous))
+            code = full_precision(self.embed(torch.addcmul(mean, std, noise)))
+            h = self.cell(to_cell, previous, code)
+            steps.append((parent, mean, std, code, h))
+        return _Paths(*(torch.stack(column) for column in zip(*steps, strict=True)))
+
+    @staticmethod
+    def _conditions(codes: Codes, paths: _Paths) -> tuple[Tensor, Tensor, Tensor]:
+        """What the model conditions on: the action's code and h⁻, zero at a reset, and [h⁻, code of z]."""
+        previous = paths.parent * codes.keep
+        return codes.action * codes.keep.squeeze(-1), previous, torch.cat([previous, paths.code], dim=-1)
