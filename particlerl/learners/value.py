@@ -1,0 +1,60 @@
+"""The value of a belief, and estimates of the advantage of an action."""
+
+import torch
+from torch import Tensor, nn
+
+from particlerl.beliefs.layers import full_precision
+from particlerl.learners.policy import head
+
+
+class Value(nn.Module):
+    """Σ W_k V(particle k), in the units of the reward.
+
+    The head predicts (value - mean) / std. `rescale` moves these two and corrects the head, so that
+    no prediction changes (PopArt; van Hasselt et al., 2016).
+    """
+
+    RATE = 0.05
+    mean: Tensor
+    std: Tensor
+    updates: Tensor
+
+    def __init__(self, features: int, hidden: int) -> None:
+        super().__init__()
+        self.net = head(features, hidden, 1, gain=0.0)  # a first value of 0 suits every scale of reward
+        for name, start in (("mean", 0.0), ("std", 1.0), ("updates", 0.0)):
+            self.register_buffer(name, torch.tensor(start))
+
+    def forward(self, features: Tensor, log_weights: Tensor) -> Tensor:
+        values = full_precision(self.net(features)).squeeze(-1)
+        return self.mean + self.std * (log_weights.exp() * values).sum(-1)
+
+    @torch.no_grad()
+    def rescale(self, targets: Tensor) -> None:
+        rate = (1 / self.updates.add_(1)).clamp_min(self.RATE)
+        shift = targets.mean() - self.mean
+        mean = self.mean + rate * shift
+        variance = (1 - rate) * (self.std**2 + rate * shift**2) + rate * targets.var(correction=0)
+        std = torch.maximum(variance.sqrt(), 1e-3 * mean.abs()).clamp_min(1e-15)
+        weight, bias = self.net[-1].parameters()
+        weight.mul_(self.std / std)
+        bias.copy_((self.std * bias + self.mean - mean) / std)
+        self.mean.copy_(mean)
+        self.std.copy_(std)
+
+
+def generalized_advantages(errors: Tensor, ended: Tensor, decay: float) -> Tensor:
+    """A_t = δ_t + decay · A_{t+1} within an episode, from one-step errors δ [T, B]; decay is γ λ."""
+    advantages = errors.clone()
+    for t in reversed(range(len(errors) - 1)):
+        advantages[t] += decay * ~ended[t] * advantages[t + 1]
+    return advantages
+
+
+def average_advantages(errors: Tensor, ended: Tensor, discount: float) -> Tensor:
+    """The mean of the n-step advantages, over every n up to the end of the episode or the rollout.
+
+    With N_t such horizons, δ_t is in all of them, so their sum is S_t = N_t δ_t + γ S_{t+1}.
+    """
+    horizons = generalized_advantages(torch.ones_like(errors), ended, 1.0)
+    return generalized_advantages(horizons * errors, ended, discount) / horizons
