@@ -1,0 +1,178 @@
+"""The table of agents, and an agent that acts alone."""
+
+import pkgutil
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from particlerl import presets
+from particlerl.beliefs import Belief
+from particlerl.config import Config, UsageError
+from particlerl.inputs import Preprocessor
+from particlerl.learners import ActorCriticLearner
+from particlerl.runs import RunFolder
+from particlerl.spaces import Spaces
+
+
+class Recipe(NamedTuple):
+    learner: type[ActorCriticLearner]
+    settings: presets.Settings  # the belief among them
+    paper: presets.Settings  # on top of the paper preset
+
+
+AGENTS = {
+    "joint": Recipe(
+        ActorCriticLearner,
+        {"belief": "particlerl.beliefs:ParticleFilter"},
+        {
+            "reward_in_filter": True,
+            "flicker_rewards": True,
+            "prior_in_weights": True,
+            "resampling": "multinomial",
+            "advantage": "average",
+        },
+    ),
+    "dvrl": Recipe(
+        ActorCriticLearner,
+        {
+            "belief": "particlerl.beliefs:ParticleFilter",
+            "summary": "gru",
+            "reward_in_filter": False,
+            "prior": "none",
+        },
+        {},
+    ),
+    "dpfrl": Recipe(
+        ActorCriticLearner,
+        {"belief": "particlerl.beliefs:DiscriminativeFilter", "summary": "moments", "prior": "none"},
+        {},
+    ),
+    "rnn": Recipe(
+        ActorCriticLearner,
+        {"belief": "particlerl.beliefs:Recurrent", "prior": "none"},
+        {"learning_rate": 1e-4},
+    ),
+}
+
+
+def configure(*, pixels: bool = False, atari: bool = False, **settings: Any) -> Config:
+    """A whole `Config`. Later layers win: defaults, the task's, the agent's, the preset's, `settings`."""
+    if unknown := settings.keys() - {field.name for field in fields(Config)}:
+        raise UsageError(f"unknown settings: {', '.join(sorted(unknown))}")
+    recipe = _recipe(settings.get("agent", Config.agent))
+    layers = (presets.PIXELS if pixels else {}) | (presets.ATARI if atari else {}) | recipe.settings
+    if settings.get("preset") == "paper":
+        layers |= presets.PAPER | (presets.PAPER_PIXELS if pixels else {}) | recipe.paper
+    return Config(**layers | settings).check()
+
+
+class Particles(NamedTuple):
+    """The belief of one agent."""
+
+    features: Tensor  # [K, F]
+    weights: Tensor  # [K], summing to 1
+
+
+class Agent:
+    """A network with its normalisers. `act` plays one environment, without a learner."""
+
+    def __init__(self, spaces: Spaces, config: Config, device: str = "cpu") -> None:
+        self.spaces, self.config, self.recipe = spaces, config, _recipe(config.agent)
+        self.network = self.recipe.learner.network_class(_belief(spaces, config), spaces, config)
+        self.network.to(_device(device)).eval()
+        self.preprocess = Preprocessor(spaces, config, self.network.device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the past. Call it before each new episode."""
+        self._state = self.network.initial_state(1)
+        self._action = self.spaces.zero_action(1)
+        self.belief: Particles | None = None  # after the last observation
+
+    @torch.no_grad()
+    def act(
+        self, observation: Any, reward: float | None = None, *, hidden: bool = False, greedy: bool = False
+    ) -> Any:
+        """Update the belief and choose an action, in the environment's own space.
+
+        `reward` is that of the previous action, and is left out for an episode's first observation.
+        `hidden` marks a step whose reward the flicker hid, for agents trained with `flicker_rewards`.
+        """
+        first = self.belief is None
+        if reward is None and not first and not hidden and self.config.reward_in_filter:
+            raise UsageError("this agent filters on rewards: pass the last one, or reset() for a new episode")
+        seen = reward is not None and not first and not hidden
+        flags = np.array([seen]), np.array([first])
+        rewards = np.array([reward if seen else 0.0], np.float64)
+        batch = tree_map(lambda part: np.asarray(part)[None], observation, is_leaf=_is_numbers)
+        inputs = self.preprocess(batch, self._action, rewards, *flags)
+        output, _ = self.network.step(inputs, self._state)
+        self._state = output.belief.state
+        self._action = (output.policy.greedy() if greedy else output.policy.sample())[0]
+        self.belief = Particles(output.belief.features[0, 0], output.belief.log_weights[0, 0].exp())
+        return self.spaces.action_to_env(self._action.cpu().numpy())[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "spaces": asdict(self.spaces),
+            "network": self.network.state_dict(),
+            "normalizers": self.preprocess.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.require_spaces(Spaces.from_dict(state["spaces"]))
+        self.network.load_state_dict(state["network"])
+        self.preprocess.load_state_dict(state["normalizers"])
+
+    def require_spaces(self, spaces: Spaces) -> None:
+        if spaces != self.spaces:
+            raise UsageError(
+                "the environment's observations or actions differ from those that the run trained on"
+            )
+
+
+def load(folder: str | Path, device: str = "cpu") -> Agent:
+    """The agent in a run folder's last checkpoint. It imports the belief that `config.json` names."""
+    run = RunFolder(folder)
+    config, state = run.read_config(), run.read_checkpoint()["agent"]
+    with torch.random.fork_rng(devices=[]):  # building a network draws its weights
+        agent = Agent(Spaces.from_dict(state["spaces"]), config, device)
+    agent.load_state_dict(state)
+    return agent
+
+
+def _is_numbers(node: Any) -> bool:
+    """A list stands for an array; only tuples and dicts are containers of parts."""
+    return not isinstance(node, tuple | dict)
+
+
+def _recipe(name: str) -> Recipe:
+    if name not in AGENTS:
+        raise UsageError(f"--agent must be one of {', '.join(AGENTS)}, not {name!r}")
+    return AGENTS[name]
+
+
+def _belief(spaces: Spaces, config: Config) -> Belief:
+    try:
+        belief = pkgutil.resolve_name(config.belief)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"cannot import the belief {config.belief!r} (write module:Class): {error}"
+        ) from error
+    if not (isinstance(belief, type) and issubclass(belief, Belief)):
+        raise UsageError(f"{config.belief} is not a subclass of particlerl.beliefs.Belief")
+    return belief(spaces, config, **config.belief_kwargs)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"cannot use --device {name}: {error}") from error

@@ -1,0 +1,114 @@
+"""Small tasks with known answers, and helpers that several test files use."""
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from particlerl.agents import Agent, configure
+from particlerl.beliefs import Belief, BeliefOutput
+from particlerl.envs.make import envs_for, spaces_of
+from particlerl.stream import Stream
+
+TINY = {
+    "num_envs": 4,
+    "rollout": 4,
+    "particles": 3,
+    "hidden_size": 20,
+    "latent_size": 3,
+    "latent_layer_size": 6,
+    "layer_size": 8,
+    "action_layer_size": 5,
+    "epochs": 1,
+    "minibatches": 2,
+    "log_steps": 1,
+    "steps": 48,
+    "device": "cpu",
+    "progress": False,
+}
+
+
+def assemble(env="particlerl/MountainHike-v0", **settings):
+    """A tiny agent in training mode, its learner and its stream."""
+    tiny = {name: value for name, value in TINY.items() if name != "progress"}
+    config = configure(**tiny | settings)
+    envs = envs_for(config, config.num_envs, env)
+    agent = Agent(spaces_of(envs), config)
+    learner = agent.recipe.learner(agent.network.train(), config)
+    return agent, learner, Stream(envs, agent.preprocess, seed=0, learn=True)
+
+
+class Sampler(gymnasium.Env):
+    """Random observations from any space, for 3 steps. It refuses actions outside its space."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**30)))
+        self.age = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.age += 1
+        return self.observation_space.sample(), self.np_random.normal(), self.age == 3, False, {}
+
+
+class Counter(gymnasium.Env):
+    """Observes its age and pays `reward` a step. It ends after `length` steps, or never if that is None."""
+
+    observation_space = Box(0, np.inf, (1,))
+    action_space = Discrete(2)
+
+    def __init__(self, length=3, truncate=False, reward=1.0):
+        self.length, self.truncate, self.reward = length, truncate, reward
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.age += 1
+        over = self.age == self.length
+        return np.float32([self.age]), self.reward, over and not self.truncate, over and self.truncate, {}
+
+
+class Recall(gymnasium.Env):
+    """A cue, two blank steps, then `prize` for repeating the cue. Without memory the mean is half of it."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, scale=1.0, offset=0.0, prize=1.0):
+        self.observation_space = Box(-np.inf, np.inf, (1,), np.float64)
+        self.scale, self.offset, self.prize = scale, offset, prize
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.age = self.np_random.integers(2), 0
+        return np.array([self.offset + self.scale * (2 * self.cue - 1)]), {}
+
+    def step(self, action):
+        self.age += 1
+        over = self.age == 3
+        return np.array([self.offset]), self.prize * float(over and action == self.cue), over, False, {}
+
+
+class LastObservation(Belief):
+    """No memory at all: the belief is the observation, times `gain`."""
+
+    def __init__(self, spaces, config, gain=1.0):
+        super().__init__()
+        self.feature_size, self.gain = spaces.vector_size, gain
+
+    def initial_state(self, batch):
+        return {}
+
+    def forward(self, inputs, state, draws):
+        features = self.gain * inputs.observation["vector"].unsqueeze(2)
+        return BeliefOutput(features, torch.zeros(features.shape[:-1]), state)
+
+
+gymnasium.register("Recall-v0", entry_point=Recall)

@@ -1,0 +1,43 @@
+"""Each rearranged layer against the torch layer that it stands for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from particlerl.beliefs.decoder import ToPixels
+from particlerl.beliefs.layers import BatchNorm, GRUCell, OverTime
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+@pytest.mark.parametrize("own_size", [0, 3])
+def test_the_split_gru_is_torchs(own_size):
+    cell, plain = GRUCell(4, own_size, 5), nn.GRUCell(4 + own_size, 5)
+    with torch.no_grad():
+        shared_weight, own_weight = plain.weight_ih.split([4, own_size], dim=1)
+        cell.shared.weight.copy_(shared_weight)
+        cell.shared.bias.copy_(plain.bias_ih)
+        cell.gates.weight.copy_(torch.cat([plain.weight_hh[:10], own_weight[:10]], dim=1))
+        cell.gates.bias.copy_(plain.bias_hh[:10])
+        cell.recurrent.weight.copy_(plain.weight_hh[10:])
+        cell.recurrent.bias.copy_(plain.bias_hh[10:])
+        if own_size:
+            cell.own.weight.copy_(own_weight[10:])
+    shared, own, state = torch.randn(2, 4), torch.randn(2, 6, own_size), torch.randn(2, 6, 5)
+    joined = torch.cat([shared[:, None].expand(2, 6, 4), own], dim=-1)
+    expected = plain(joined.flatten(0, 1), state.flatten(0, 1)).view(2, 6, 5)
+    torch.testing.assert_close(cell(cell.share(shared), state, own if own_size else None), expected)
+
+
+@pytest.mark.parametrize(("channels", "padding"), [(1, (0, 0)), (3, (1, 3))])
+def test_to_pixels_is_a_transposed_convolution(channels, padding):
+    layer, maps = ToPixels(5, channels, 8, 4, output_padding=padding), torch.randn(2, 5, 4, 6)
+    expected = F.conv_transpose2d(maps, layer.weight, layer.bias, stride=4, output_padding=padding)
+    torch.testing.assert_close(layer(maps), expected)
+
+
+def test_batch_norm_over_time_keeps_each_steps_statistics():
+    values = torch.randn(3, 4, 2, 5) + torch.arange(3.0).view(3, 1, 1, 1)
+    variance, mean = torch.var_mean(values, dim=(1, 2), correction=0, keepdim=True)
+    torch.testing.assert_close(OverTime(BatchNorm(5))(values), (values - mean) / (variance + 1e-5).sqrt())

@@ -1,0 +1,125 @@
+"""What a user does with a finished run: evaluate it, act with it, draw it."""
+
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from rl_tasks import TINY, Counter
+
+from particlerl import evaluate as evaluation
+from particlerl import plot
+from particlerl.agents import load
+from particlerl.config import UsageError
+from particlerl.evaluate import evaluate, play, trial
+from particlerl.runs import RunFolder
+from particlerl.train import train
+
+
+def test_every_environment_plays_its_quota_however_long_its_episodes(tmp_path):
+    folder = train(Counter, out=tmp_path, discount=0.5, **TINY)
+    lengths = iter([1] * 32 + [9] * 32)
+    score = evaluate(folder, 128, env=lambda: Counter(length=next(lengths)))
+    assert (score["episodes"], score["return_mean"]) == (128, 5)
+    assert score["return_stderr"] == pytest.approx(4 / 127**0.5)
+    assert score["discounted_return_mean"] == pytest.approx((1 + 2 - 0.5**8) / 2)
+
+
+def test_an_environment_from_python_must_be_passed_again_and_fit(tmp_path):
+    folder = train(Counter, out=tmp_path, **TINY)
+    with pytest.raises(UsageError, match="pass it again"):
+        evaluate(folder)
+    with pytest.raises(UsageError, match="differ"):
+        evaluate(folder, env="CartPole-v1")
+
+
+def test_evaluation_is_repeatable_and_changes_neither_the_agent_nor_the_random_state(hike_runs):
+    agent = load(hike_runs[0])
+    normalizers, random = agent.preprocess.state_dict(), torch.get_rng_state()
+    assert evaluate(agent, 7) == evaluate(hike_runs[0], 7) != evaluate(agent, 7, seed=1)
+    assert agent.preprocess.state_dict() == normalizers and torch.equal(torch.get_rng_state(), random)
+
+
+def test_a_flicker_sweep_prints_a_json_line_for_each_level(hike_runs, capsys):
+    evaluation.main(hike_runs[0], episodes=3, flicker=(0.0, 0.5, 1.0), json=True)
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [line["flicker"] for line in lines] == [0, 0.5, 1]
+    assert len({line["return_mean"] for line in lines}) == 3
+    assert all(-60 <= line["return_mean"] < line["discounted_return_mean"] < 0 for line in lines)
+
+
+def test_videos_show_one_episode(hike_runs, pong_run, tmp_path):
+    evaluation.main(hike_runs[0], episodes=1, video=tmp_path / "hike.gif")
+    evaluation.main(pong_run, episodes=1, video=tmp_path / "pong.gif")
+    with Image.open(tmp_path / "hike.gif") as hike, Image.open(tmp_path / "pong.gif") as pong:
+        assert (hike.n_frames, hike.size, pong.size) == (10, (256, 256), (84, 84)) and pong.n_frames > 1
+
+
+@pytest.mark.parametrize("run", [0, 2])
+def test_an_agent_alone_believes_and_does_what_it_does_in_a_stream(hike_runs, run):
+    agent, seen = load(hike_runs[run]), []
+    with trial(agent, 1, seed=4) as stream:
+        hike = stream.envs.unwrapped
+        step = hike.step
+        seen.append((hike._observation[0].copy(), None))
+
+        def spy(action):
+            result = step(action)
+            seen.append((result[0][0], result[1][0]))
+            return result
+
+        hike.step = spy
+        moments = [moment for moment, _ in zip(play(agent, stream), range(6), strict=False)]
+    torch.manual_seed(4)
+    for arguments, moment, following in zip(seen, moments, moments[1:], strict=False):
+        action = agent.act(*arguments)
+        np.testing.assert_allclose(action, following.inputs.action[0, 0].clamp(-1, 1), atol=1e-6)
+        torch.testing.assert_close(agent.belief.features, moment.belief.features[0, 0])
+        torch.testing.assert_close(agent.belief.weights, moment.belief.log_weights[0, 0].exp())
+
+
+def test_acting_refuses_a_missing_reward_and_a_wrong_shape(hike_runs):
+    agent = load(hike_runs[0])
+    agent.act([-8.0, -8.0])
+    with pytest.raises(UsageError, match="filters on rewards"):
+        agent.act([-8.0, -8.0])
+    with pytest.raises(UsageError, match=r"shape \(3,\)"):
+        agent.act([1.0, 2.0, 3.0], 0.0)
+
+
+def test_an_agent_trained_with_batch_norm_acts_alone(pong_run):
+    agent, env = load(pong_run), gymnasium.make("particlerl/FlickeringPong-v0")
+    observation, reward, *_, info = env.step(agent.act(env.reset(seed=0)[0]))
+    assert (
+        agent.config.batch_norm and agent.act(observation, reward, hidden=info["blank"]) in env.action_space
+    )
+    assert agent.belief.weights.sum().item() == pytest.approx(1, abs=1e-5)
+
+
+def test_curves_average_seeds_and_separate_agents(hike_runs):
+    axes = plot.curves(hike_runs).axes[0]
+    assert [line.get_label() for line in axes.lines] == ["joint (2 seeds)", "rnn"]
+    finals = [RunFolder(folder).read_metrics()[-1]["return"] for folder in hike_runs]
+    assert [line.get_ydata()[-1] for line in axes.lines] == pytest.approx([np.mean(finals[:2]), finals[2]])
+
+
+def test_paths_start_in_the_corner(hike_runs):
+    tracks = np.array([line.get_xydata() for line in plot.paths(hike_runs[:1]).axes[0].lines])
+    assert tracks.shape == (8, 10, 2) and np.abs(tracks[:, 0] + 0.85).max() < 0.4
+
+
+@pytest.mark.parametrize("kind", ["curves", "filter", "paths", "frames"])
+def test_the_command_draws_each_kind(kind, hike_runs, pong_run, tmp_path):
+    plot.main((pong_run,) if kind == "frames" else tuple(hike_runs), kind=kind, out=tmp_path / "picture.png")
+    with Image.open(tmp_path / "picture.png") as picture:
+        assert np.asarray(picture).std() > 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("frames", "no model of frames"), ("filter", "logged 'bound'")]
+)
+def test_a_picture_that_a_run_cannot_give_is_refused(hike_runs, kind, message, tmp_path):
+    with pytest.raises(SystemExit, match=message):
+        plot.main((hike_runs[2],), kind=kind, out=tmp_path / "picture.png")

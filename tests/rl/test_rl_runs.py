@@ -1,0 +1,221 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from rl_tasks import TINY, Counter
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from particlerl.agents import load
+from particlerl.config import UsageError, flag
+from particlerl.learners import actor_critic
+from particlerl.runs import RunFolder
+from particlerl.train import main, train
+
+FLAGS = [word for name, value in TINY.items() if name != "progress" for word in (flag(name), str(value))]
+
+
+def checkpoint(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+def timeless(folder):
+    return [
+        {k: v for k, v in line.items() if "seconds" not in k} for line in RunFolder(folder).read_metrics()
+    ]
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+def test_the_command_shows_progress_and_writes_a_run_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        main([*FLAGS, "--episode-limit=5", "--env-kwargs", '{"noise": 0}', "--no-anneal"])
+    out, err = capsys.readouterr()
+    first, second = (Path(line) for line in out.splitlines())
+    assert first != second and "100%" in err and "return=" in err
+    config = json.loads((first / "config.json").read_text())
+    assert (config["format"], config["env_kwargs"], config["anneal"]) == (1, {"noise": 0}, False)
+    lines = RunFolder(first).read_metrics()
+    assert [line["step"] for line in lines] == [16, 32, 48]
+    assert "return" not in lines[0] and -30 <= lines[-1]["return"] < -15 and lines[-1]["seconds"] > 0
+    board = EventAccumulator(str(first / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("bound")] == pytest.approx(
+        [line["bound"] for line in lines]
+    )
+
+
+def test_a_flag_overrides_the_preset_even_with_the_default_value(tmp_path):
+    main([*FLAGS, "--preset", "paper", "--algorithm", "ppo", "--no-prior-in-weights", "--out", str(tmp_path)])
+    config = RunFolder(tmp_path).read_config()
+    assert (config.algorithm, config.prior_in_weights, config.optimizer) == ("ppo", False, "rmsprop")
+
+
+def test_the_same_seed_gives_the_same_run(tmp_path):
+    a, b, c = (
+        train(out=tmp_path / name, seed=seed, flicker=0.3, **TINY)
+        for name, seed in zip("abc", (5, 5, 6), strict=True)
+    )
+    assert timeless(a) == timeless(b) != timeless(c)
+    torch.testing.assert_close(
+        checkpoint(a)["agent"]["network"], checkpoint(b)["agent"]["network"], rtol=0, atol=0
+    )
+
+
+def test_resume_restores_all_training_state(tmp_path, monkeypatch):
+    train(out=tmp_path, episode_limit=5, **TINY)
+    before = checkpoint(tmp_path)
+    monkeypatch.setattr(actor_critic.ActorCriticLearner, "iterate", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):  # after it has loaded the checkpoint and saved it again
+        train(out=tmp_path, resume=True, steps=96, progress=False)
+    after = checkpoint(tmp_path)
+    assert before["agent"].pop("spaces") == after["agent"].pop("spaces")
+    for state in (before, after):
+        state["learner"] = [optimizer["state"] for optimizer in state["learner"]["optimizers"]]
+    assert all(before["learner"]) and before["returns"] and "prior.log_std" in before["agent"]["network"]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_resume_starts_continues_and_leaves_a_finished_run_alone(tmp_path):
+    command = ["--resume", "--out", str(tmp_path / "run")]
+    main([*FLAGS, *command])
+    finished = contents(tmp_path)
+    main([*FLAGS, *command])
+    main(command)
+    assert contents(tmp_path) == finished
+    main([*command, "--steps", "80", "--device", "auto"])
+    assert [line["step"] for line in timeless(tmp_path / "run")] == [16, 32, 48, 64, 80]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "already holds a run"),
+        (["--resume", "--seed", "1"], "--seed 1 conflicts"),
+        (["--resume", "--steps", "16"], "--steps 16 conflicts"),
+        (["--resume", "--preset", "paper"], "--preset paper conflicts"),
+        (["--resume", "--episode-limit", "None"], "--episode-limit None conflicts"),
+    ],
+)
+def test_a_saved_run_is_never_changed_by_a_different_command(hike_runs, flags, message):
+    before = contents(hike_runs[0])
+    with pytest.raises(SystemExit, match=message):
+        main(["--out", str(hike_runs[0]), *flags])
+    assert contents(hike_runs[0]) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--agent", "dqm"], "--agent must be one of"),
+        (["--particles", "0"], "--particles must be positive"),
+        (["--flicker", "1.5"], "--flicker must be between"),
+        (["--learning-rate", "nan"], "--learning-rate must be a finite"),
+        (["--num-envs", "1", "--minibatches", "2"], "raise --num-envs"),
+        (["--preset", "paper", "--summary", "gru"], "--no-prior-in-weights"),
+        (["--belief", "nowhere:Belief"], "cannot import the belief"),
+        (["--belief", "json:JSONDecoder"], "not a subclass"),
+        (["--device", "abacus"], "--device abacus"),
+        (["--env", "Nowhere-v0"], "Nowhere"),
+        (["--resume"], "--resume needs --out"),
+    ],
+)
+def test_bad_flags_are_named_and_leave_nothing_behind(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=message):
+        main(flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_newer_and_damaged_files_are_refused_with_their_name(tmp_path):
+    train(out=tmp_path, **TINY)
+    torch.save(checkpoint(tmp_path) | {"format": 2}, tmp_path / "checkpoint.pt")
+    with pytest.raises(UsageError, match=r"checkpoint\.pt has format 2"):
+        load(tmp_path)
+    (tmp_path / "checkpoint.pt").write_bytes(b"PK\x03\x04 cut short")
+    with pytest.raises(UsageError, match=r"cannot read .*checkpoint\.pt"):
+        train(out=tmp_path, resume=True, steps=96)
+
+
+def test_a_failed_save_leaves_the_old_checkpoint(tmp_path):
+    run = RunFolder(tmp_path)
+    run.write_checkpoint({"step": 1})
+    with pytest.raises(Exception, match="local|pickle"):  # noqa: RUF043
+        run.write_checkpoint({"step": 2, "unsaveable": lambda: None})
+    assert run.read_checkpoint()["step"] == 1
+
+
+def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
+    real, calls = actor_critic.losses, []
+
+    def failing(network, rollout, config):
+        calls.append(None)
+        return real(
+            network, rollout._replace(target=rollout.target + (np.inf if len(calls) > 4 else 0)), config
+        )
+
+    monkeypatch.setattr(actor_critic, "losses", failing)
+    with pytest.raises(FloatingPointError, match=r"after step 32.*value_loss is inf"):
+        train(out=tmp_path, checkpoint_seconds=0, **TINY)
+    saved = checkpoint(tmp_path)
+    assert saved["step"] == 32 and all(x.isfinite().all() for x in saved["agent"]["network"].values())
+
+
+def test_a_non_finite_reward_is_blamed_on_the_environment(tmp_path):
+    with pytest.raises(FloatingPointError, match="the environment's reward is not finite"):
+        train(lambda: Counter(reward=np.nan), out=tmp_path, **TINY)
+    assert checkpoint(tmp_path)["step"] == 0
+
+
+@pytest.fixture
+def running(tmp_path):
+    """An endless run in another process, once it has logged a few lines. It saves only when told to."""
+    flags = [*FLAGS, "--steps", "100000000", "--checkpoint-seconds", "3600", "--out", str(tmp_path)]
+    process = subprocess.Popen([sys.executable, "-m", "particlerl.train", *flags, "--no-progress"])
+    run, deadline = RunFolder(tmp_path), time.monotonic() + 600
+    try:
+        while not (run.metrics_file.exists() and len(run.read_metrics()) > 3):
+            assert process.poll() is None and time.monotonic() < deadline
+            time.sleep(0.05)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits_non_zero(running, number, tmp_path):
+    running.send_signal(number)
+    assert running.wait(600) == 128 + number
+    assert checkpoint(tmp_path)["step"] == timeless(tmp_path)[-1]["step"] > 0
+
+
+def test_a_live_folder_is_not_shared_and_a_killed_one_resumes_cleanly(running, tmp_path, monkeypatch):
+    with pytest.raises(UsageError, match="another process"):
+        train(out=tmp_path, resume=True)
+    running.kill()
+    running.wait()
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 99')
+    real = actor_critic.ActorCriticLearner.iterate
+
+    def two_iterations(learner, stream, progress):
+        if stream.steps:
+            os.kill(os.getpid(), signal.SIGINT)
+        return real(learner, stream, progress)
+
+    monkeypatch.setattr(actor_critic.ActorCriticLearner, "iterate", two_iterations)
+    with pytest.raises(KeyboardInterrupt):
+        train(out=tmp_path, resume=True, progress=False)
+    assert [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()] == [
+        16,
+        32,
+    ]
