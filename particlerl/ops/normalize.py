@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from numpy import ndarray
 from torch import Tensor
 
+from particlerl.ops.arrays import from_numpy
 from particlerl.ops.checks import check_log_weights
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
 
@@ -20,12 +22,15 @@ class Normalized(NamedTuple):
     """1 / Σ W², `[...]`."""
 
 
-def normalize(log_weights: Tensor) -> Normalized:
+def normalize(log_weights: Tensor | ndarray) -> Normalized:
     """Normalises unnormalised log-weights `[..., K]` along the last axis. All results are differentiable.
 
     A log-weight of -inf stays -inf and gets gradient 0. A row with no mass has `log_sum` -inf and ESS 0;
     a row with NaN or +inf has NaN for both. Results are float32, or float64 for float64 input.
+    A NumPy array in gives NumPy arrays out.
     """
+    if isinstance(log_weights, ndarray):
+        return Normalized._make(x.numpy()[()] for x in normalize(from_numpy("log_weights", log_weights)))
     check_log_weights(log_weights)
     return Normalized(*_normalize(log_weights))
 

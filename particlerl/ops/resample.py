@@ -1,22 +1,29 @@
 """Ancestor indices drawn from log-weights."""
 
+from typing import Any, TypeVar
+
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
+from particlerl.ops.arrays import from_numpy
 from particlerl.ops.checks import check_companion, check_count, check_log_weights
 from particlerl.ops.dispatch import Op
 from particlerl.ops.methods import METHODS
 
+Array = TypeVar("Array", Tensor, ndarray)
+
 
 def resample(
-    log_weights: Tensor,
+    log_weights: Array,
     num_samples: int | None = None,
     *,
     method: str = "systematic",
-    generator: torch.Generator | None = None,
-    uniforms: Tensor | None = None,
+    generator: "torch.Generator | np.random.Generator | None" = None,
+    uniforms: Array | None = None,
     check: bool = True,
-) -> Tensor:
+) -> Array:
     """Draws int64 ancestors `[..., M]` from unnormalised log-weights `[..., K]`. M defaults to K.
 
     Ancestor j is the first particle whose cumulative weight is strictly above probe j, so a particle of
@@ -32,7 +39,15 @@ def resample(
 
     A row with NaN, +inf or no mass raises `ValueError` on a CPU and fails a device assert on a GPU.
     With `check=False` it gets the identity, min(j, K - 1).
+
+    A NumPy array in gives a NumPy array out, and `generator` may be NumPy's. The default is always torch's.
     """
+    if isinstance(log_weights, ndarray):
+        tensor = from_numpy("log_weights", log_weights)
+        given = None if uniforms is None else from_numpy("uniforms", uniforms)
+        return resample(
+            tensor, num_samples, method=method, generator=generator, uniforms=given, check=check
+        ).numpy()
     shape = check_log_weights(log_weights)
     num_samples = shape[-1] if num_samples is None else check_count("num_samples", num_samples, 0)
     uniforms, seeds = draw(log_weights, num_samples, method, generator, uniforms)
@@ -43,7 +58,7 @@ def draw(
     log_weights: Tensor,
     num_samples: int,
     method: str,
-    generator: torch.Generator | None,
+    generator: Any,
     uniforms: Tensor | None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The randomness of one call: the caller's uniforms, checked, or else a seed from torch's generator.
@@ -55,6 +70,8 @@ def draw(
     if uniforms is None:
         if generator is None:
             return None, torch.randint(2**63 - 1, (), device=log_weights.device)
+        if isinstance(generator, np.random.Generator):
+            return None, torch.tensor(generator.integers(2**63 - 1), device=log_weights.device)
         return None, torch.randint(2**63 - 1, (), device=log_weights.device, generator=generator)
     if generator is not None:
         raise ValueError("pass generator or uniforms, not both")

@@ -1,0 +1,1 @@
+"""Stand-ins for the resampling code of other libraries: `particles`, `filterpy` and `pyro`."""

@@ -1,0 +1,15 @@
+"""Checks on the values in a tensor."""
+
+import torch
+from torch import Tensor
+
+
+def require(valid: Tensor, message: str) -> None:
+    """Fails unless all of `valid` is true: `ValueError` on a CPU, an assert on a GPU or in compiled code."""
+    if not torch.compiler.is_compiling():
+        valid = torch.func.debug_unwrap(valid)  # under `vmap`, all the calls at once
+        if valid.is_cpu:
+            if not valid.all():
+                raise ValueError(message)
+            return
+    torch._assert_async(valid.all(), message)
