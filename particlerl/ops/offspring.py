@@ -23,7 +23,9 @@ def offspring(ancestors: Tensor, num_particles: int | None = None) -> Tensor:
     *batch, count = check_ancestors("ancestors", ancestors)
     if num_particles is not None:
         count = check_count("num_particles", num_particles, 0)
-    return ancestors.new_zeros(*batch, count).scatter_add(-1, ancestors, ancestors.new_ones(()).expand_as(ancestors))
+    return ancestors.new_zeros(*batch, count).scatter_add(
+        -1, ancestors, ancestors.new_ones(()).expand_as(ancestors)
+    )
 
 
 def keep_survivors(ancestors: Tensor) -> Tensor:
@@ -83,6 +85,8 @@ def _particles_first(name: str, leaf: Any, ancestors: Tensor, dim: int) -> Tenso
         raise ValueError(
             f"{name} must have the axes {list(ancestors.shape)} ending at dim {dim}, not shape {list(leaf.shape)}"
         )
-    if leaf.numel() and any(size > 1 and step == 0 for size, step in zip(leaf.shape, leaf.stride(), strict=True)):
+    if leaf.numel() and any(
+        size > 1 and step == 0 for size, step in zip(leaf.shape, leaf.stride(), strict=True)
+    ):
         raise ValueError(f"{name} is expanded, so its elements share memory: clone it first")
     return leaf.movedim(tuple(range(start, stop)), tuple(range(ancestors.ndim)))

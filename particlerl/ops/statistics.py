@@ -48,8 +48,12 @@ def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[f
         values, order = values.movedim(axis, -1).sort(descending=True)
         sorted_log_weights = _align(log_weights, values).movedim(axis, -1).expand_as(order).gather(-1, order)
         uniforms = probes.expand(*values.shape[:-1], -1)
-        picks = resample(sorted_log_weights, len(probes), method="multinomial", uniforms=uniforms, check=False)
-        bad = ~sorted_log_weights.amax(-1).isfinite() | (values.isnan() & (sorted_log_weights > -math.inf)).any(-1)
+        picks = resample(
+            sorted_log_weights, len(probes), method="multinomial", uniforms=uniforms, check=False
+        )
+        bad = ~sorted_log_weights.amax(-1).isfinite() | (
+            values.isnan() & (sorted_log_weights > -math.inf)
+        ).any(-1)
         result = gather(values, picks).masked_fill(bad[..., None], math.nan).movedim(-1, 0)
         return result if levels.ndim else result[0]
 

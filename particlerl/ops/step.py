@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from particlerl.ops import soft
 from particlerl.ops.checks import check_companion, check_count, check_log_weights, check_particles
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
 from particlerl.ops.gather import constant_leaves, leaf_gradients, spread
@@ -20,7 +21,7 @@ class Step(NamedTuple):
     particles: Any
     """The particles after resampling, `[..., M, *event]`."""
     log_weights: Tensor
-    """Their normalised log-weights, `[..., M]`: -log M in the rows that were resampled."""
+    """Their normalised log-weights, `[..., M]`: -log M in resampled rows, unless resampling is soft."""
     filtered_log_weights: Tensor
     """The normalised log-weights of the incoming particles, `[..., K]`. Use these for estimates."""
     log_evidence: Tensor
@@ -42,6 +43,7 @@ def step(
     method: str = "systematic",
     ess_threshold: float | Tensor = 0.5,
     gradient: str = "stop_gradient",
+    alpha: float = 0.5,
     generator: torch.Generator | None = None,
     uniforms: Tensor | None = None,
 ) -> Step:
@@ -53,7 +55,9 @@ def step(
 
     With `gradient="stop_gradient"` (Ścibior and Wood, 2021) a new log-weight carries the gradient of its
     ancestor's, so that the gradient of the summed `log_evidence` converges to the true score. `"drop"` has
-    the same values and less variance, but stays biased.
+    the same values and less variance, but stays biased. `"soft"` (Karkus et al., 2018) is biased too. It
+    draws from q = `alpha` W + (1 - `alpha`) U, with U uniform over the live particles; the new weights are
+    W / q normalised, and the log of their mean is added to `log_evidence`, which keeps it unbiased.
 
     A log-weight of -inf stays -inf whatever its increment. A row with no mass has `log_evidence` -inf, ESS
     0 and gradient 0; a row with NaN or +inf has NaN. Neither is resampled, and other rows are unaffected.
@@ -63,13 +67,25 @@ def step(
     if log_increments is not None:
         check_companion("log_increments", log_increments, shape, log_weights)
     leaves, rebuild = check_particles(particles, batch, count, "log_weights", log_weights)
-    if gradient not in ("stop_gradient", "drop"):
-        raise ValueError(f"gradient must be 'stop_gradient' or 'drop', not {gradient!r}")
+    if gradient not in ("stop_gradient", "drop", "soft"):
+        raise ValueError(f"gradient must be 'stop_gradient', 'drop' or 'soft', not {gradient!r}")
     thresholds, threshold = _check_threshold(ess_threshold, batch, log_weights)
     num_samples = count if num_samples is None else check_count("num_samples", num_samples, 1)
     if num_samples != count:
         thresholds, threshold = None, 1.0
     uniforms, seeds = draw(log_weights, num_samples, method, generator, uniforms)
+    if gradient == "soft":
+        options = uniforms, seeds, threshold, method, num_samples, False
+        plain = Step(None, *_step(log_weights, log_increments, thresholds, *options))
+        log_q, log_ratios = soft.mixture(plain.filtered_log_weights, plain.resampled, alpha)
+        ancestors, *gathered = _step(log_q, None, None, uniforms, seeds, 1.0, *options[3:], *leaves)[5:]
+        new_log_weights, log_mean = soft.correction(log_ratios, ancestors)
+        return plain._replace(
+            particles=rebuild(gathered),
+            log_weights=new_log_weights.where(plain.resampled[..., None], plain.log_weights),
+            log_evidence=plain.log_evidence + log_mean.where(plain.resampled, 0),
+            ancestors=ancestors,
+        )
     results = _step(
         log_weights,
         log_increments,

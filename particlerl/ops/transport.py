@@ -33,7 +33,7 @@ def transport(
     *,
     epsilon: float = 0.1,
     tolerance: float = 1e-5,
-    max_iterations: int = 1000,
+    max_iterations: int = 200,
 ) -> Transported:
     """Moves weighted particles to equally weighted ones, smoothly in both arguments and with no randomness.
 
@@ -78,7 +78,12 @@ def transport(
     moved = normalize((log_w + potentials)[..., None, :] - cost).log_weights.exp() @ points
     moved = moved.where(good[..., None], original)
     return Transported(
-        rebuild([x.reshape(leaf.shape).to(leaf.dtype) for x, leaf in zip(moved.split(widths, -1), leaves, strict=True)]),
+        rebuild(
+            [
+                x.reshape(leaf.shape).to(leaf.dtype)
+                for x, leaf in zip(moved.split(widths, -1), leaves, strict=True)
+            ]
+        ),
         normalized.masked_fill(good, -math.log(shape[-1])).to(compute_dtype(log_weights)),
     )
 
@@ -99,7 +104,9 @@ def _excess(potentials: Tensor, cost: Tensor, log_w: Tensor) -> tuple[Tensor, Te
     return potentials + log_sums - math.log(cost.shape[-1]), rows, columns
 
 
-def _linearize(potentials: Tensor, cost: Tensor, log_w: Tensor, damping: Tensor | float) -> tuple[Tensor, Tensor]:
+def _linearize(
+    potentials: Tensor, cost: Tensor, log_w: Tensor, damping: Tensor | float
+) -> tuple[Tensor, Tensor]:
     """The excess, and its Jacobian in the potentials as a constant.
 
     The Jacobian, I - columns · rows, is singular, since a constant added to h changes nothing. Adding W to
@@ -119,7 +126,7 @@ def _solve(cost: Tensor, log_w: Tensor, tolerance: float, max_iterations: int) -
     """The potentials. Rows do not wait for each other, and one that holds NaN counts as done.
 
     Sinkhorn's steps alone take thousands of iterations to carry a little mass to an outlier or another
-    cluster. Newton's converge only from nearby, so ε starts large and cools whenever a row is nearly solved.
+    cluster. Newton's converge only from nearby, so ε starts large and cools whenever a row is solved.
     """
     heat = cost.flatten(-2).amax(-1, keepdim=True).mul(_COOLING).clamp(min=1)
     potentials = torch.zeros_like(log_w)
@@ -131,9 +138,9 @@ def _solve(cost: Tensor, log_w: Tensor, tolerance: float, max_iterations: int) -
         if done.all():
             return potentials
         improved = potentials - excess
-        newton = _divide(*_linearize(improved, tempered, log_w, DAMP * error + 1e-10))
+        newton = _divide(*_linearize(improved, tempered, log_w, 0.1 * error + 1e-10))
         improved = improved - newton.clamp(-_LONGEST_STEP, _LONGEST_STEP)
-        cooler = (heat * _COOLING).clamp(min=1).where(error < NEAR, heat)
+        cooler = (heat * _COOLING).clamp(min=1).where(error <= tolerance, heat)
         potentials, heat = potentials.where(done, improved * heat / cooler), cooler
     raise RuntimeError(
         f"transport did not converge in {max_iterations} iterations: raise epsilon, tolerance or max_iterations"

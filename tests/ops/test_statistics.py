@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, strategies
+from oracles import INF, NAN, close, doubles, gradients, leaves, log_weights, weights
+
+import particlerl as prl
+
+LEVELS = [0, 0.1, 0.25, 0.5, 0.7, 1]
+SUMMARIES = [prl.weighted_mean, prl.weighted_variance, lambda x, log_w: prl.weighted_quantile(x, log_w, 0.5)]
+
+
+def test_moments_and_their_gradients_match_float64(backend):
+    tensors = torch.randn(2, 9, 3), log_weights("half_dead", 2, 9)
+    inputs, (x, log_w) = leaves(*map(backend, tensors)), doubles(*tensors)
+    mean = torch.einsum("bk,bkd->bd", log_w.softmax(-1), x)
+    expected = mean, torch.einsum("bk,bkd->bd", log_w.softmax(-1), x**2) - mean**2
+    actual = prl.weighted_mean(*inputs), prl.weighted_variance(*inputs)
+    pairs = (*actual, *gradients(actual, inputs)), (*expected, *gradients(expected, (x, log_w)))
+    for result, value in zip(*pairs, strict=True):
+        close(result, value, scale=5)
+
+
+def test_quantiles_match_numpy(backend):
+    x, log_w = torch.randn(2, 9, 3), log_weights("half_dead", 2, 9)
+    w = weights(log_w)[..., None].expand_as(x).numpy()
+    expected = np.quantile(x.numpy(), LEVELS, axis=1, weights=w, method="inverted_cdf")
+    close(prl.weighted_quantile(backend(x), backend(log_w), LEVELS), expected)
+    close(prl.weighted_quantile(backend(x), backend(log_w), LEVELS[2]), expected[2])
+
+
+@given(count=strategies.integers(1, 200))
+def test_equal_weights_give_the_order_statistics(count):
+    levels = [k / count for k in range(1, count + 1)]
+    assert prl.weighted_quantile(torch.randperm(count), torch.zeros(count), levels).tolist() == list(
+        range(count)
+    )
+
+
+def test_a_large_offset_costs_no_accuracy():
+    x, log_w = 1e4 + torch.randn(100_000), torch.randn(100_000)
+    mean = weights(log_w) @ x.double()
+    assert abs(prl.weighted_mean(x, log_w) - mean) < 3e-3
+    assert abs(prl.weighted_variance(x, log_w) - weights(log_w) @ (x.double() - mean) ** 2) < 1e-4
+
+
+@pytest.mark.parametrize(("summary", "expected"), list(zip(SUMMARIES, [2, 1, 1], strict=True)))
+def test_dead_particles_count_for_nothing_and_bad_rows_give_nan(backend, summary, expected):
+    x = torch.tensor([[NAN, 1, 3, -INF], [1, 2, 3, 4], [1, 2, 3, 4], [1, 2, 3, 4], [NAN, 2, 3, 4]])
+    log_w = torch.tensor([[-INF, 0, 0, -INF], [-INF] * 4, [NAN, 0, 0, 0], [INF, 0, 0, 0], [0] * 4])
+    inputs = leaves(backend(x), backend(log_w))
+    result = summary(*inputs)
+    close(result, [expected, NAN, NAN, NAN, NAN])
+    for grad in torch.autograd.grad(result[:2].sum(), inputs, materialize_grads=True):
+        assert grad[0].isfinite().all()
+        assert (grad[:2][log_w[:2] == -INF] == 0).all()
+
+
+@pytest.mark.parametrize("summary", SUMMARIES)
+def test_pytrees_dtypes_and_empty_batches(summary):
+    x, log_w = torch.rand(2, 5) < 0.5, torch.randn(2, 5).bfloat16()
+    with torch.autocast("cpu"):
+        out = summary({"flag": x, "half": x.half(), "wide": x.double(), "nothing": None}, log_w)
+    assert [out[key].dtype for key in ("flag", "half", "wide")] == [torch.float32] * 2 + [torch.float64]
+    assert out["nothing"] is None
+    close(out["flag"], out["wide"])
+    assert summary(torch.zeros(0, 5, 2), torch.zeros(0, 5)).shape == (0, 2)
+    with pytest.raises(ValueError, match="particles"):
+        summary(torch.zeros(5), log_w)
+
+
+@pytest.mark.parametrize("q", [50, -0.1, NAN, [[0.5]]])
+def test_a_bad_level_is_named(q):
+    with pytest.raises(ValueError, match="q must"):
+        prl.weighted_quantile(torch.zeros(3), torch.zeros(3), q)
