@@ -1,0 +1,111 @@
+"""Draws and densities of `torch.distributions`, as a filter needs them."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.distributions import Distribution, Independent, Normal, TransformedDistribution, constraints
+
+from particlerl.ops.density import normal_log_prob
+from particlerl.ops.require import require
+
+
+def surely_none(flags: Tensor) -> bool:
+    """Whether no flag is set, if that can be read without waiting for a device or breaking a graph."""
+    return flags.is_cpu and not is_compiling() and not torch.func.debug_unwrap(flags).any()
+
+
+def draw(distribution: Distribution, shape: tuple[int, ...]) -> Tensor:
+    """Independent draws `[*shape, *event]`, reparameterised if the distribution allows."""
+    factor = _factor(distribution)
+    if type(factor) is Normal:
+        loc = factor.loc
+        noise = torch.randn(*shape, *distribution.event_shape, dtype=loc.dtype, device=loc.device)
+        return torch.addcmul(loc, factor.scale, noise)
+    if distribution.batch_shape:
+        distribution, shape = (
+            distribution if distribution.batch_shape == shape else distribution.expand(shape),
+            (),
+        )
+    return distribution.rsample(shape) if distribution.has_rsample else distribution.sample(shape)
+
+
+def log_prob(distribution: Distribution, value: Tensor, *, skip_nan: bool = False) -> Tensor:
+    """The log-density, and -inf with gradient 0 outside the support, where torch would raise or be wrong.
+
+    With `skip_nan`, the independent factors whose value is NaN are left out, which marginalises them.
+    """
+    factor = _factor(distribution)
+    factor_dims = len(factor.event_shape)
+    event_dims = len(distribution.event_shape) - factor_dims
+    if type(factor) is Normal and not is_compiling():  # the compiler fuses torch's formula with the model
+        operands = [_with_rank(x, value.ndim) for x in (factor.loc, factor.scale)]
+        value = value if value.is_floating_point() else value.to(factor.loc.dtype)
+        if not skip_nan:
+            return normal_log_prob(value, *operands, event_dims=event_dims)
+        terms = normal_log_prob(value, *operands, event_dims=0)
+    else:
+        terms = _supported_log_prob(factor, value)
+    if skip_nan:
+        missing = value.isnan()
+        if factor_dims:
+            elements = missing.flatten(-factor_dims)
+            missing = elements.any(-1)
+            message = f"an observation is only partly NaN, which {type(factor).__name__} cannot marginalise"
+            require(missing == elements.all(-1), message)
+        terms = terms.masked_fill(missing, 0)
+    return terms.flatten(-event_dims).sum(-1) if event_dims else terms
+
+
+def feasible(distribution: Distribution, like: Tensor) -> Tensor:
+    """A constant in the support, to stand in for a value whose density is then discarded.
+
+    Masking the density alone would not do: NaN in a discarded branch still reaches the gradient.
+    """
+    factor = _factor(distribution)
+    if isinstance(factor, TransformedDistribution):
+        point = feasible(factor.base_dist, like)
+        for transform in factor.transforms:
+            point = transform(point)
+        return point.detach()
+    support, zeros = _support(factor), torch.zeros_like(like)
+    while hasattr(support, "base_constraint") and support.is_discrete:
+        support = support.base_constraint
+    if support is constraints.one_hot:
+        zeros[..., 0] = 1
+        return zeros
+    if support.is_discrete:
+        return zeros + getattr(support, "lower_bound", 0)
+    if support is constraints.real:
+        return zeros
+    return torch.distributions.transform_to(support)(zeros).detach()
+
+
+def _supported_log_prob(factor: Distribution, value: Tensor) -> Tensor:
+    if value.dtype in (torch.bfloat16, torch.float16):
+        value = value.float()
+    factor_dims, support = len(factor.event_shape), _support(factor)
+    outside, nan = ~support.check(value), value.isnan()
+    if surely_none(outside):
+        return factor.log_prob(value)
+    stand_in = feasible(factor, value).where(outside[(..., *[None] * factor_dims)], value)
+    terms = factor.log_prob(stand_in).masked_fill(outside, -math.inf)
+    return terms.masked_fill(nan.flatten(-factor_dims).any(-1) if factor_dims else nan, math.nan)
+
+
+def _factor(distribution: Distribution) -> Distribution:
+    while isinstance(distribution, Independent):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def _support(factor: Distribution) -> constraints.Constraint:
+    """A user's own distribution need not state one."""
+    if type(factor).support is not Distribution.support and factor.support is not None:
+        return factor.support
+    return constraints.independent(constraints.real, len(factor.event_shape))
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]

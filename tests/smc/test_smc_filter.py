@@ -1,0 +1,315 @@
+import gc
+import math
+import subprocess
+import sys
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from linear_gaussian import MODELS, Adapted, Bootstrap, Y, assert_mean, exact
+from torch import distributions as td
+from torch.testing import assert_close
+
+from particlerl import smc
+
+NAN = math.nan
+GAPS = Y.masked_fill(torch.tensor([1, 0, 0, 1, 0, 0, 1, 1]).bool(), NAN)
+
+
+def many(model, y, num_filters, num_particles, **options):
+    """The log-likelihoods of independent filters of one series."""
+    return smc.ParticleFilter(model, num_particles, batch_shape=(num_filters,), **options).run(y[:, None])[0]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("gradient", ["stop_gradient", "soft"])
+@pytest.mark.parametrize("y", [Y, GAPS], ids=["whole", "gaps"])
+def test_the_likelihood_is_unbiased_with_few_particles(kind, gradient, y):
+    estimates = many(kind(), y, 10_000, 8, gradient=gradient, ess_threshold=0.8)
+    assert_mean((estimates - exact(kind(), y)[0]).exp(), 1)
+
+
+def test_a_proposal_and_a_look_ahead_each_cut_the_variance():
+    bootstrap, guided, auxiliary, adapted = (
+        many(kind(), Y, 2000, 50, ess_threshold=1).var() for kind in MODELS
+    )
+    assert adapted < 0.9 * guided < 0.5 * bootstrap
+    assert auxiliary < 0.9 * bootstrap
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_filtered_summaries_match_the_closed_form(kind):
+    y = torch.cat([Y[:3], GAPS[3:]])
+    run = smc.ParticleFilter(kind(), 30_000).run(
+        y, summarize=lambda s: (s.mean(), s.variance(), s.quantile(0.8413))
+    )
+    posteriors = [exact(kind(), y[: t + 1]) for t in range(len(y))]
+    mean, variance = (
+        torch.tensor([(mean[-1], covariance[-1, -1]) for _, mean, covariance in posteriors]).float().T
+    )
+    assert_close(run.summaries, (mean, variance, mean + variance.sqrt()), atol=0.04, rtol=0)
+
+
+def scores(kind, y, **options):
+    """Many estimates of the gradient, each filter with its own copy of the parameters, and the exact one."""
+    theta = torch.tensor([0.8, 0.7, 0.6], requires_grad=True)
+    copies = theta.expand(100, 3)
+    (estimates,) = torch.autograd.grad(
+        many(kind(*copies.T[..., None]), y, 100, 2000, **options).sum(), copies
+    )
+    return estimates, torch.autograd.grad(exact(kind(*theta), y)[0], theta)[0]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("y", [Y, GAPS], ids=["whole", "gaps"])
+def test_the_gradient_converges_to_the_true_score(kind, y):
+    assert_mean(*scores(kind, y, ess_threshold=1), slack=0.01)
+
+
+def test_dropping_the_gradient_of_resampling_stays_biased():
+    estimates, score = scores(Bootstrap, Y, ess_threshold=1, gradient="drop")
+    assert (estimates.mean(0) - score).abs().max() > 0.3
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_padded_series_each_get_their_own_likelihood(kind):
+    lengths, a = [8, 3, 1], torch.tensor([0.8, -0.5], requires_grad=True)
+    y = Y[:, None].masked_fill(torch.arange(8)[:, None] >= torch.tensor(lengths), NAN)
+    estimates = smc.ParticleFilter(kind(a[:, None, None]), 20_000, batch_shape=(2, 3)).run(y[:, None])[0]
+    expected = torch.stack([exact(kind(value), Y[:length])[0] for value in a for length in lengths]).view(
+        2, 3
+    )
+    assert_close(estimates, expected, atol=0.1, rtol=0)
+    assert_close(
+        torch.autograd.grad(estimates.sum(), a), torch.autograd.grad(expected.sum(), a), atol=0.3, rtol=0
+    )
+
+
+class Pair(Bootstrap):
+    """Two independent copies."""
+
+    def initial(self):
+        return td.MultivariateNormal(torch.zeros(2), torch.eye(2))
+
+    def transition(self, t, x):
+        return td.Independent(super().transition(t, x), 1)
+
+    def observation(self, t, x):
+        return td.Independent(super().observation(t, x), 1)
+
+
+class Joint(Pair):
+    def observation(self, t, x):
+        return td.MultivariateNormal(x, self.r**2 * torch.eye(2))
+
+
+@pytest.mark.parametrize(("kind", "second"), [(Pair, -Y), (Joint, -GAPS)])
+def test_vector_observations_may_be_missing(kind, second):
+    estimates = many(kind(), torch.stack([GAPS, second], -1), 300, 300)
+    assert_mean((estimates - exact(kind(), GAPS)[0] - exact(kind(), second)[0]).exp(), 1)
+
+
+class OnlyDensity(td.Distribution):
+    def __init__(self, x):
+        self.x = x
+        super().__init__(x.shape, validate_args=False)
+
+    def log_prob(self, value):
+        return -math.log(2) - (value - self.x).abs()
+
+
+def both(x):
+    return torch.stack([x, -x], -1)
+
+
+OBSERVATIONS = {
+    "student": (lambda x: td.StudentT(3, x), 0.5),
+    "poisson": (lambda x: td.Poisson(x.exp()), 2.0),
+    "gamma": (lambda x: td.Gamma(x.exp(), 1), 0.5),
+    "beta": (lambda x: td.Beta(x.exp(), 2), 0.5),
+    "bernoulli": (lambda x: td.Bernoulli(logits=x), 1.0),
+    "binomial": (lambda x: td.Binomial(5, logits=x), 3.0),
+    "categorical": (lambda x: td.Categorical(logits=both(x)), 1.0),
+    "one_hot": (lambda x: td.OneHotCategorical(logits=both(x)), [0.0, 1.0]),
+    "multinomial": (lambda x: td.Multinomial(3, logits=both(x)), [2.0, 1.0]),
+    "dirichlet": (lambda x: td.Dirichlet(both(x).exp()), [0.25, 0.75]),
+    "laplaces": (lambda x: td.Independent(td.Laplace(both(x), 1), 1), [0.25, 0.75]),
+    "shifted": (lambda x: td.TransformedDistribution(td.LogNormal(x, 1), td.AffineTransform(3, 1)), 4.0),
+    "mixture": (lambda x: td.MixtureSameFamily(td.Categorical(logits=both(x)), td.Normal(both(x), 1)), 0.5),
+    "own": (OnlyDensity, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", OBSERVATIONS)
+def test_any_distribution_may_be_missing(name):
+    family, value = OBSERVATIONS[name]
+    value, shift = torch.tensor(value), torch.tensor([[0.3], [0.3]], requires_grad=True)
+    model = Adapted()
+    model.initial = lambda: td.Normal(shift, 1e-4)
+    model.observation = lambda t, x: family(x)
+    model.initial_proposal = lambda y: td.Normal(shift + 0 * y.flatten(1).sum(-1, keepdim=True), 1e-4)
+    state = smc.ParticleFilter(model, 4, batch_shape=(2,)).update(None, torch.stack([value, value * NAN]))
+    expected = torch.stack([family(shift[0, 0]).log_prob(value), torch.tensor(0.0)]).double()
+    assert_close(state.log_likelihood, expected, atol=2e-3, rtol=0)
+    gradients = (torch.autograd.grad(result.sum(), shift) for result in (state.log_likelihood, expected))
+    assert_close(*gradients, atol=1e-2, rtol=0)
+
+
+def test_an_observation_outside_the_support_kills_particles_or_one_filter():
+    width = torch.ones(2, 1, requires_grad=True)
+    model = Bootstrap()
+    model.observation = lambda t, x: td.Uniform(x - width, x + width)
+    run = smc.ParticleFilter(model, 20_000, batch_shape=(2,)).run(torch.tensor([[0, 99], [NAN, 0]]))
+    assert run.log_likelihood.tolist() == pytest.approx(
+        [math.log(math.erf(0.5**0.5) / 2), -math.inf], abs=0.02
+    )
+    assert torch.autograd.grad(run.log_likelihood.sum(), width)[0].isfinite().all()
+
+
+def test_a_filter_that_meets_nan_reports_it_and_leaves_the_others_alone():
+    model = Bootstrap()
+    model.observation = lambda t, x: td.Laplace(x + torch.tensor([[0], [NAN]]), 1, validate_args=False)
+    assert many(model, Y, 2, 10).isnan().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("guided", [False, True])
+def test_discrete_states_have_the_true_likelihood_and_score(guided):
+    stay = torch.tensor(1.0, requires_grad=True)
+    copies = stay.expand(100, 1)
+    model = SimpleNamespace(
+        initial=lambda: td.Bernoulli(logits=copies),
+        transition=lambda t, x: td.Bernoulli(logits=copies * (2 * x - 1)),
+        observation=lambda t, x: td.Normal(x, 0.6),
+        proposal=(lambda t, x, y: td.Bernoulli(logits=copies * y)) if guided else None,
+    )
+    estimates = many(model, GAPS, 100, 1000)
+
+    paths = torch.cartesian_prod(*[torch.tensor([0.0, 1.0])] * len(GAPS))
+    before = torch.cat([torch.ones(len(paths), 1), paths[:, :-1]], -1)
+    prior = td.Bernoulli(logits=stay * (2 * before - 1)).log_prob(paths).sum(-1)
+    expected = (prior + td.Normal(paths, 0.6).log_prob(Y)[:, ~GAPS.isnan()].sum(-1)).logsumexp(0)
+    assert_mean((estimates - expected).exp(), 1)
+    assert_mean(torch.autograd.grad(estimates.sum(), copies)[0], torch.autograd.grad(expected, stay)[0])
+
+
+def test_a_simulator_needs_no_density():
+    class Simulator(td.Distribution):
+        def __init__(self, x):
+            self.x = x
+            super().__init__(x.shape, validate_args=False)
+
+        def sample(self, shape):
+            return 0.8 * self.x + 0.7 * torch.randn_like(self.x)
+
+    model = Bootstrap()
+    model.transition = lambda t, x: Simulator(x)
+    assert_mean((many(model, Y, 100, 200) - exact(model, Y)[0]).exp(), 1)
+
+
+@pytest.mark.parametrize("kind", [Bootstrap, Adapted])
+def test_online_and_split_runs_equal_a_whole_one(kind):
+    particle_filter = smc.ParticleFilter(kind(), 50)
+    torch.manual_seed(1)
+    whole = particle_filter.run(GAPS).state
+    torch.manual_seed(1)
+    state = particle_filter.update(particle_filter.update(None, GAPS[0]), GAPS[1])
+    rest = particle_filter.run(GAPS[2:], state, history=True)
+    assert_close(rest.state, whole, atol=0, rtol=0)
+    assert rest.history.times == range(2, 8)
+
+
+@pytest.mark.parametrize(("history", "most"), [(False, 1), (True, 20)])
+def test_old_particles_are_freed_unless_history_is_asked_for(history, most):
+    seen, alive = [], []
+
+    def observation(t, x):
+        alive.append(sum(reference() is not None for reference in seen))
+        seen.append(weakref.ref(x))
+        return td.Normal(x, 1.0)
+
+    model = Bootstrap()
+    model.observation = observation
+    gc.disable()
+    try:
+        smc.ParticleFilter(model, 10).run(torch.zeros(21), summarize=smc.State.mean, history=history)
+    finally:
+        gc.enable()
+    assert max(alive) == most
+
+
+@pytest.mark.parametrize("kind", [Bootstrap, Adapted])
+def test_a_whole_update_compiles_and_stops_recompiling(kind):
+    theta = torch.tensor([0.8, 0.7, 0.6], requires_grad=True)
+    copies = theta.expand(100, 3).clone().detach().requires_grad_()
+    model = kind(*[column.detach().requires_grad_() for column in copies.T[..., None]])
+    particle_filter = smc.ParticleFilter(model, 1000, batch_shape=(100,))
+    particle_filter.update = torch.compile(particle_filter.update, fullgraph=True, backend="aot_eager")
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=4):
+        estimates = particle_filter.run(GAPS[:, None]).log_likelihood
+    expected = exact(kind(*theta), GAPS)[0]
+    assert_mean((estimates - expected).exp(), 1)
+    gradients = torch.cat(torch.autograd.grad(estimates.sum(), (model.a, model.q, model.r)), -1)
+    assert_mean(gradients, torch.autograd.grad(expected, theta)[0], slack=0.01)
+
+
+def test_vmap_and_func_grad_give_one_score_per_parameter():
+    def log_likelihood(a):
+        model = Bootstrap()
+        model.transition = lambda t, x: td.Normal(a * x, 0.7, validate_args=False)
+        model.observation = lambda t, x: td.Normal(x, 0.6, validate_args=False)
+        return smc.ParticleFilter(model, 1000).run(GAPS).log_likelihood
+
+    estimates = torch.vmap(torch.func.grad(log_likelihood), randomness="different")(torch.full((100,), 0.8))
+    assert_mean(
+        estimates, torch.func.grad(lambda a: exact(Bootstrap(a), GAPS)[0])(torch.tensor(0.8)), slack=0.01
+    )
+
+
+def test_dtypes_and_empty_batches():
+    run = smc.ParticleFilter(Bootstrap(), 10).run(Y.double())
+    assert run.state.log_weights.dtype == torch.float64
+    assert smc.ParticleFilter(Bootstrap(), 10).run(torch.tensor([1, 2])).log_likelihood.isfinite()
+    assert many(Adapted(), GAPS, 0, 10).shape == (0,)
+
+
+def replaced(kind, **methods):
+    model = kind()
+    vars(model).update(methods)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("match", "model", "batch_shape", "y"),
+    [
+        ("method initial", object(), (), Y),
+        ("batch_shape", Bootstrap(), 4, Y),
+        ("observations must be a tensor", Bootstrap(), (), Y.numpy()),
+        ("T >= 1", Bootstrap(), (), Y[:0]),
+        ("batch_shape", Bootstrap(), (4,), Y),
+        ("batch_shape", Bootstrap(), (), Y[:, None].expand(8, 4)),
+        ("batch_shape", Bootstrap(), (4,), Y[:, None].expand(8, 3)),
+        ("model.transition", Bootstrap(a=torch.ones(3, 1)), (), Y),
+        (
+            "model.initial .*Independent",
+            replaced(Bootstrap, initial=lambda: td.Normal(torch.zeros(4), 1)),
+            (),
+            Y,
+        ),
+        ("model.observation .*Independent", replaced(Pair, observation=lambda t, x: td.Normal(x, 1)), (), Y),
+        ("model.transition must return", replaced(Bootstrap, transition=lambda t, x: x), (), Y),
+        ("model.look_ahead", replaced(Bootstrap, look_ahead=lambda t, x, y: y), (), Y),
+        ("proposal", replaced(Pair, initial_proposal=lambda y: td.Normal(0, 1)), (), both(Y)),
+        ("partly NaN", Joint(), (), torch.stack([Y, GAPS], -1)),
+    ],
+)
+def test_mistakes_are_named(match, model, batch_shape, y):
+    with pytest.raises((TypeError, ValueError), match=match):
+        smc.ParticleFilter(model, 4, batch_shape=batch_shape).run(y)
+
+
+def test_the_import_stays_light():
+    heavy = {"matplotlib", "scipy", "gymnasium", "triton", "pyro", "particles", "torch._dynamo"}
+    code = f"import sys, particlerl; particlerl.smc; assert not {heavy} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
