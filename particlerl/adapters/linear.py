@@ -17,5 +17,5 @@ def resample_linear(name: str, weights: ArrayLike, num_samples: int | None, meth
         log_weights = np.log(weights)
     if method == "systematic":  # the one uniform that both libraries draw, so that seeded runs repeat theirs
         return resample(log_weights, num_samples, uniforms=np.array(np.random.rand()))
-    generator = np.random.Generator(np.random.get_bit_generator())
+    generator = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
     return resample(log_weights, num_samples, method=method, generator=generator)

@@ -19,7 +19,7 @@ _LARGE_PARTICLE_BYTES = 32 * 1024
 
 
 def offspring(ancestors: Tensor, num_particles: int | None = None) -> Tensor:
-    """How often each of K particles occurs in `ancestors` `[..., M]`, as int64 `[..., K]`. K defaults to M."""
+    """How often each particle occurs in `ancestors` `[..., M]`, as int64 `[..., K]`. K defaults to M."""
     *batch, count = check_ancestors("ancestors", ancestors)
     if num_particles is not None:
         count = check_count("num_particles", num_particles, 0)
@@ -83,7 +83,7 @@ def _particles_first(name: str, leaf: Any, ancestors: Tensor, dim: int) -> Tenso
     start = stop - ancestors.ndim
     if start < 0 or leaf.shape[start:stop] != ancestors.shape:
         raise ValueError(
-            f"{name} must have the axes {list(ancestors.shape)} ending at dim {dim}, not shape {list(leaf.shape)}"
+            f"{name} must have axes {list(ancestors.shape)} that end at dim {dim}, not {list(leaf.shape)}"
         )
     if leaf.numel() and any(
         size > 1 and step == 0 for size, step in zip(leaf.shape, leaf.stride(), strict=True)

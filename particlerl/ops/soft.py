@@ -22,7 +22,7 @@ def mixture(filtered: Tensor, resampled: Tensor, alpha: Any) -> tuple[Tensor, Te
         raise ValueError(f"alpha must lie in [0, 1], not {alpha}")
     live = (filtered > -math.inf) & resampled[..., None]
     filtered = filtered.where(live, 0)
-    share = (1 - alpha) / live.sum(-1, keepdim=True).clamp(min=1).to(filtered.dtype)
+    share = (1 - float(alpha)) / live.sum(-1, keepdim=True).clamp(min=1).to(filtered.dtype)
     log_q = torch.logaddexp(filtered + (math.log(alpha) if alpha else -math.inf), share.log())
     return log_q.detach().where(live, -math.inf), filtered - log_q
 

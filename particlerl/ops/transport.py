@@ -143,5 +143,5 @@ def _solve(cost: Tensor, log_w: Tensor, tolerance: float, max_iterations: int) -
         cooler = (heat * _COOLING).clamp(min=1).where(error <= tolerance, heat)
         potentials, heat = potentials.where(done, improved * heat / cooler), cooler
     raise RuntimeError(
-        f"transport did not converge in {max_iterations} iterations: raise epsilon, tolerance or max_iterations"
+        f"transport did not converge in {max_iterations} iterations: raise epsilon or max_iterations"
     )

@@ -5,7 +5,14 @@ import math
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.distributions import Distribution, Independent, Normal, TransformedDistribution, constraints
+from torch.distributions import (
+    Distribution,
+    Independent,
+    MixtureSameFamily,
+    Normal,
+    TransformedDistribution,
+    constraints,
+)
 
 from particlerl.ops.density import normal_log_prob
 from particlerl.ops.require import require
@@ -69,6 +76,9 @@ def feasible(distribution: Distribution, like: Tensor) -> Tensor:
         for transform in factor.transforms:
             point = transform(point)
         return point.detach()
+    if isinstance(factor, MixtureSameFamily):
+        axis = -len(factor.event_shape) - 1
+        return feasible(factor.component_distribution, like.unsqueeze(axis)).select(axis, 0)
     support, zeros = _support(factor), torch.zeros_like(like)
     while hasattr(support, "base_constraint") and support.is_discrete:
         support = support.base_constraint

@@ -231,7 +231,7 @@ class ParticleFilter:
         if distribution.event_shape != y.shape[rank:]:
             raise ValueError(
                 f"an observation has shape {list(y.shape[rank:])} after the filter's batch_shape "
-                f"{list(self.batch_shape)}, but model.observation has event shape {list(distribution.event_shape)}"
+                f"{list(self.batch_shape)}, but model.observation has events {list(distribution.event_shape)}"
             )
         return distribution
 
