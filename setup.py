@@ -34,7 +34,7 @@ def cpu_module() -> tuple[list[Unit], list[str]]:
     macos = sys.platform == "darwin"
     shared = [*CXX, *([] if macos else ["-fopenmp"]), *shlex.split(os.environ.get("CXXFLAGS", ""))]
     compile_ = [*shared, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", *INCLUDES]
-    compile_ += ["-Wno-psabi"]
+    compile_ += ["-Wno-psabi", "-funroll-loops"]
     instruction_sets: dict[str, list[str]] = {"baseline": []}
     if platform.machine() == "x86_64":
         compile_.append("-DPRL_X86")

@@ -35,7 +35,8 @@ struct Stretch {
   template <class Real>
   PRL_INLINE Real operator()(Real cumulative) const {
     const Real position = start + cumulative * ratio;
-    return (cumulative < total) & (position < end) ? position : end - Real{};
+    const Real last = end - Real{}, clamped = position < last ? position : last;
+ return cumulative < total ? clamped : last;
   }
 };
 

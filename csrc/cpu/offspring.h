@@ -61,8 +61,9 @@ inline void write_runs(const std::int32_t* ends, int size, Index first, int slot
         begin + length == slots ? size - 1 : std::lower_bound(ends + low, ends + size, begin + length) - ends;
     Int32s carry = splat(low);
     for (int j = 0; j < length; j += kInts) store(marks + j, carry);
-#pragma GCC unroll 4
-    for (Index k = low; k < high; ++k) marks[Index(ends[k]) - begin] = k + 1;
+
+#pragma GCC unroll 8
+    for (Index k = low; k < high; ++k) marks[scalar(ends[k]) - begin] = k + 1;
     for (int j = 0; j < length; j += kInts) {
       const Int32s runs = scan(load(marks + j), kMax);
       store(marks + j, max(runs, carry));
@@ -85,8 +86,14 @@ PRL_INLINE void expand(const Tiling& tiling, Offspring offspring, Index* ancesto
       while (tile[t + 1].first <= begin) ++t;
       const int slots = int(std::min<Index>(std::min(tile[t + 1].first, end) - begin, 1 << 30));
       alignas(64) std::int32_t ends[kTile];
-      offspring(t, [&, low = double(begin), high = splat(double(slots))](int i, Doubles cumulative)
-                       PRL_BODY { store_truncated(ends + i, min(max(cumulative - low, Doubles{}), high)); });
+      const double low = begin;
+      if (slots == tile[t + 1].first - tile[t].first) {
+        offspring(t, [&](int i, Doubles cumulative) PRL_BODY { store_truncated(ends + i, cumulative - low); });
+      } else {
+        offspring(t, [&, high = splat(double(slots))](int i, Doubles cumulative) PRL_BODY {
+          store_truncated(ends + i, min(max(cumulative - low, Doubles{}), high));
+        });
+      }
       write_runs(ends, tiling.size(t), t * kTile, slots, ancestors + begin);
       begin += slots;
     }

@@ -71,6 +71,12 @@ PRL_INLINE Vector<T> iota() {
   return generate<T>([](int i) PRL_BODY { return i; });
 }
 
+// Keeps the compiler from turning a loop of scalar stores into the far slower scatter instruction.
+PRL_INLINE Index scalar(Index value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // Loads and stores take the number of lanes: `Whole`, or an int below kLanes.
 struct Whole {};
 
@@ -127,7 +133,13 @@ PRL_INLINE void fill(T* to, Index size, Lane<Vector<T>> value) {
 // Loads as many narrower elements as a vector of T holds.
 template <class T, class From>
 PRL_INLINE Vector<T> load_as(const From* from) {
+  #ifdef __clang__
+  Vector<From, kLanes<T>> narrow;
+  std::memcpy(&narrow, from, sizeof narrow);
+  return __builtin_convertvector(narrow, Vector<T>);
+#else  // GCC would convert that in halves
   return generate<T>([=](int i) PRL_BODY { return from[i]; });
+#endif
 }
 
 PRL_INLINE void store_truncated(std::int32_t* to, Doubles values) {
