@@ -36,7 +36,7 @@ struct Stretch {
   PRL_INLINE Real operator()(Real cumulative) const {
     const Real position = start + cumulative * ratio;
     const Real last = end - Real{}, clamped = position < last ? position : last;
- return cumulative < total ? clamped : last;
+    return cumulative < total ? clamped : last;
   }
 };
 

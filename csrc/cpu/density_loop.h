@@ -6,7 +6,8 @@
 
 #include "cpu/density_plan.h"
 #include "cpu/math.h"
-#include "cpu/runtime.h"
+#include "cpu/memory.h"
+#include "cpu/threads.h"
 
 namespace prl::PRL_ISA {
 
@@ -236,11 +237,6 @@ class DensityWorker {
 
 template <class T, class Formula>
 void run_loop(const DensityLoop& loop, const Address* operands, const Address* results, int threads) {
-  for (const DensityArray& result : loop.results) {
-    with_elements(result, results[result.argument], 0, [&](auto* data) {
-      prefer_huge_pages(data, (result.summed ? loop.result_size : loop.elements) * sizeof *data);
-    });
-  }
   Scratch<double> scratch;
   double* partials =
       loop.splits == 1 ? nullptr : scratch.reserve(loop.results.size() * loop.splits * loop.result_size);

@@ -2,8 +2,9 @@
 #include <numeric>
 
 #include "cpu/kernels.h"
-#include "cpu/runtime.h"
+#include "cpu/memory.h"
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 
 namespace prl::PRL_ISA {
 namespace {
@@ -24,10 +25,10 @@ PRL_INLINE void copy_particle(char* to, const char* from, Index bytes) {
 }
 
 template <int Unit, bool Exact>
-bool copy_particles(Index rows, Index count, Index num_samples, Index any_bytes, const char* particles,
+bool copy_particles(Index slots, Index count, Index num_samples, Index any_bytes, const char* particles,
                     const Index* ancestors, char* gathered, int threads) {
   std::atomic<bool> valid = true;
-  for_ranges(rows * num_samples, 1 + any_bytes / 16, threads, [=, &valid](Index begin, Index end) {
+  for_ranges(slots, 1 + any_bytes / 16, threads, [=, &valid](Index begin, Index end) {
     const Index bytes = Exact ? Unit : any_bytes, limit = count;
     const Index* const indices = ancestors;
     char* const out = gathered;
@@ -88,7 +89,7 @@ class Scatter {
     const auto slot = [=, stride = stride_](Index j) PRL_BODY { return grads + j * stride; };
     if (order.sorted) {
       add_sorted(slot, ancestors, sums);
-    } else if (slots_ <= kChunk || (sizeof(T) == 8 && width < kLanes<T>)) {
+    } else if (slots_ <= kChunk || (sizeof(T) == 8 && width < 16)) {
       zero(sums, 0, count_, threads_);
       add_each(slot, ancestors, 0, slots_, sums);
     } else if (width < 16) {
@@ -108,59 +109,83 @@ class Scatter {
     });
   }
 
+  // The tail goes in pieces of fixed sizes, which unlike masked stores can be read back at once.
+  template <int Lanes = kLanes<T>>
   PRL_INLINE static void add(T* to, const T* from, Index width) {
-    if (width < 4) {
-      for (Index i = 0; i < 3; ++i) {
-        if (i < width) to[i] += from[i];
-      }
-      return;
+    const auto add_piece = [&]() PRL_BODY {
+      std::conditional_t<Lanes == 1, T, Vector<T, Lanes>> sum, term;
+      std::memcpy(&sum, to, sizeof sum), std::memcpy(&term, from, sizeof term);
+      sum += term;
+      std::memcpy(to, &sum, sizeof sum);
+      to += Lanes, from += Lanes;
+    };
+    if constexpr (Lanes == kLanes<T>) {
+      for (; width >= Lanes; width -= Lanes) add_piece();
+    } else if (width & Lanes) {
+      add_piece();
     }
-    for_vectors<T>(width, [&](Index i, auto lanes) PRL_BODY {
-      store(to + i, load(to + i, lanes) + load(from + i, lanes), lanes);
-    });
+    if constexpr (Lanes > 1) add<Lanes / 2>(to, from, width);
   }
 
   template <class Slot>
   void add_each(Slot slot, const Index* ancestors, Index begin, Index end, T* sums) const {
     const Index width = width_, stride = stride_;
-    for (Index j = begin; j < end; ++j) add(sums + ancestors[j] * stride, slot(j), width);
-  }
-
-  // Keeps the sum of the current run in a register, and restarts it with a mask rather than a branch.
-  template <class Slot, class Load, class Store>
-  PRL_INLINE void add_runs(Slot slot, const Index* ancestors, Index begin, Index end, T* sums, Load load_slot,
-                           Store store_sum) const {
-    using V = decltype(load_slot(sums));
-    using Mask = decltype(V{} < V{});
-    V sum{};
-    Index previous = -1;
-    for (Index j = begin, stride = stride_; j < end; ++j) {
-      const Lane<Mask> continues = -(ancestors[j] == previous);
-      sum = (V)((Mask)sum & continues) + load_slot(slot(j));
-      previous = ancestors[j];
-      store_sum(sums + previous * stride, sum);
+    if (width == 1) {
+      for (Index j = begin; j < end; ++j) sums[ancestors[j]] += *slot(j);
+    } else {
+      for (Index j = begin; j < end; ++j) add(sums + ancestors[j] * stride, slot(j), width);
     }
   }
 
+  // A scan over the lanes that adds up runs of equal ancestors.
+  template <int Step = 1>
+  PRL_INLINE static Doubles scan_runs(Doubles values, Indices ancestors) {
+    if constexpr (Step == kLanes<double>) {
+      return values;
+    } else {
+      constexpr int kShift = kLanes<double> - Step;
+      const auto same = shuffle<shifted_lane, kShift>(ancestors, ancestors) == ancestors;
+      return scan_runs<2 * Step>(same ? values + shuffle<shifted_lane, kShift>(Doubles{}, values) : values,
+                                 ancestors);
+    }
+  }
+
+  // For particles of one element: each slot stores the sum of its run so far, and the last store stands.
+  static void add_scalar_runs(const T* grads, const Index* ancestors, Index size, T* sums) {
+    alignas(64) T running[kChunk];
+    Doubles carry{};
+    Indices previous{};
+    for_vectors<double>(size, [&](Index j, auto lanes) PRL_BODY {
+      const Indices own = load(ancestors + j, lanes);
+      Doubles values;
+      if constexpr (std::is_same_v<decltype(lanes), Whole>) {
+        values = load_as<double>(grads + j);
+      } else {
+        values = generate<double>([&](int i) PRL_BODY { return grads[j + std::min(i, lanes - 1)]; });
+      }
+      values = scan_runs(values, own);
+      values = own == previous ? values + carry : values;
+      store_as(running + j, values);
+      carry = splat_last(values), previous = splat_last(own);
+    });
+    for (Index j = 0; j < size; ++j) sums[scalar(ancestors[j])] = running[j];
+  }
+
+  // Adds at most kChunk slots with sorted ancestors to sums that are still zero. A narrow particle's sum
+  // stays in a register, and a mask rather than a branch restarts it.
   template <class Slot>
   void add_runs(Slot slot, const Index* ancestors, Index begin, Index end, T* sums) const {
-    using Short = Vector<T, 16 / sizeof(T)>;
-    const int width = int(width_);
-    if (width == 1) {
-      add_runs(
-          slot, ancestors, begin, end, sums, [](const T* from) PRL_BODY { return Short{*from}; },
-          [](T* to, Short sum) PRL_BODY { *to = sum[0]; });
-    } else if (width_ < kLanes<T>) {
-      add_runs(
-          slot, ancestors, begin, end, sums, [=](const T* from) PRL_BODY { return load(from, width); },
-          [=](T* to, Vector<T> sum) PRL_BODY { store(to, sum, width); });
-    } else if (width_ == kLanes<T>) {
-      add_runs(
-          slot, ancestors, begin, end, sums, [](const T* from) PRL_BODY { return load(from); },
-          [](T* to, Vector<T> sum) PRL_BODY { store(to, sum); });
-    } else {
-      add_each(slot, ancestors, begin, end, sums);
-    }
+    const Index width = width_;
+    if (width > kLanes<T>) return add_each(slot, ancestors, begin, end, sums);
+    if (width == 1) return add_scalar_runs(slot(begin), ancestors + begin, end - begin, sums);
+    for_vectors<T>(width, [=](Index, auto lanes) PRL_BODY {
+      Vector<T> sum{};
+      Index previous = -1;
+      for (Index j = begin; j < end; previous = ancestors[j++]) {
+        sum = (Vector<T>)((Indices)sum & -Index(ancestors[j] == previous)) + load(slot(j), lanes);
+        store(sums + ancestors[j] * width, sum, lanes);
+      }
+    });
   }
 
   // A chunk of slots owns the particles above the previous chunk's last ancestor, up to its own. Slots that
@@ -251,39 +276,52 @@ class Scatter {
   Scratch<Index> indices_;
 };
 
-}  // namespace
-
-bool gather(Index rows, Index count, Index num_samples, Index bytes, Address particles, Address ancestors,
-            Address gathered, int threads) {
-  if (bytes == 0) return inspect(at<Index>(ancestors), rows * num_samples, count, threads).valid;
-  prefer_huge_pages(at<char>(gathered), rows * num_samples * bytes);
-  return copier_for(bytes)(rows, count, num_samples, bytes, at<char>(particles), at<Index>(ancestors),
-                           at<char>(gathered), threads);
-}
-
-bool gather_backward(bool wide, Index rows, Index count, Index num_samples, Index width,
-                     Address grad_gathered, Address ancestors, Address grad, int threads) {
+template <class T>
+bool scatter_leaf(Index rows, Index count, Index num_samples, Index width, const T* grads,
+                  const Index* ancestors, T* sums, int threads) {
   // Very wide particles are cut into bands of columns, which threads share as they do rows.
   constexpr Index kBand = 4096;
   const Index bands = std::max<Index>(width / kBand, 1), band = width / bands;
+  const Index cycles = 40 + num_samples * 3 + (count + num_samples) * band / 8;
   std::atomic<bool> valid = true;
-  with_precision(wide, [&](auto zero) {
-    using T = decltype(zero);
-    prefer_huge_pages(at<T>(grad), rows * count * width * sizeof(T));
-    const Index cycles = 40 + num_samples * 3 + (count + num_samples) * band / 8;
-    for_rows(rows * bands, cycles, threads, [&](Index begin, Index end, int row_threads) {
-      Scatter<T> scatter(count, num_samples, width, row_threads);
-      for (Index task = begin; task < end; ++task) {
-        const Index r = bands == 1 ? task : task / bands, b = task - r * bands, column = b * band;
-        if (!scatter(at<T>(grad_gathered, r * num_samples * width + column),
-                     at<Index>(ancestors, r * num_samples), at<T>(grad, r * count * width + column),
-                     b == bands - 1 ? width - column : band)) {
-          valid = false;
-        }
+  for_rows(rows * bands, cycles, threads, [&](Index begin, Index end, int row_threads) {
+    Scatter<T> scatter(count, num_samples, width, row_threads);
+    for (Index task = begin; task < end; ++task) {
+      const Index r = bands == 1 ? task : task / bands, b = task - r * bands, column = b * band;
+      if (!scatter(grads + r * num_samples * width + column, ancestors + r * num_samples,
+                   sums + r * count * width + column, b == bands - 1 ? width - column : band)) {
+        valid = false;
       }
-    });
+    }
   });
   return valid;
+}
+
+}  // namespace
+
+bool gather(Index slots, Index count, Index num_samples, Address ancestors, const Leaves& leaves,
+            int threads) {
+  return slots == 0 || std::all_of(leaves.begin(), leaves.end(), [&](const auto& leaf) {
+           const auto [source, result, result_bytes, element_bytes] = leaf;
+           const Index bytes = result_bytes / slots, *indices = at<Index>(ancestors);
+           if (bytes == 0) return inspect(indices, slots, count, threads).valid;
+           return copier_for(bytes)(slots, count, num_samples, bytes, at<char>(source), indices,
+                                    at<char>(result), threads);
+         });
+}
+
+bool gather_backward(Index rows, Index count, Index num_samples, Address ancestors, const Leaves& leaves,
+                     int threads) {
+  return std::all_of(leaves.begin(), leaves.end(), [&](const auto& leaf) {
+    const Address source = std::get<0>(leaf), result = std::get<1>(leaf);
+    const Index result_bytes = std::get<2>(leaf);
+    return result_bytes == 0 || with_precision(std::get<3>(leaf) == 8, [&](auto zero) {
+             using T = decltype(zero);
+             const Index width = result_bytes / sizeof(T) / (rows * count);
+             return scatter_leaf(rows, count, num_samples, width, at<T>(source), at<Index>(ancestors),
+                                 at<T>(result), threads);
+           });
+  });
 }
 
 }  // namespace prl::PRL_ISA

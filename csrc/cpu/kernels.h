@@ -26,6 +26,9 @@ PRL_INLINE auto with_precision(bool wide, Body body) {
 // (seeds, unused, rows per seed), or (uniforms, wide, 0).
 using Draw = std::tuple<Address, bool, Index>;
 
+// (source, result, the result's bytes, its bytes an element) of each.
+using Leaves = std::vector<std::tuple<Address, Address, Index, int>>;
+
 enum Dtype : int { kFloat32, kFloat64, kBfloat16 };
 enum Density : int { kNormal, kBernoulli, kProposal };
 struct DensityPlan;
@@ -53,10 +56,10 @@ using Step = void(bool wide, Index rows, Index count, Index num_samples, int met
                   Address resampled, Address ancestors, int threads);
 
 // These two return whether all ancestors were in range.
-using Gather = bool(Index rows, Index count, Index num_samples, Index bytes, Address particles,
-                    Address ancestors, Address gathered, int threads);
-using GatherBackward = bool(bool wide, Index rows, Index count, Index num_samples, Index width,
-                            Address grad_gathered, Address ancestors, Address grad, int threads);
+using Gather = bool(Index slots, Index count, Index num_samples, Address ancestors, const Leaves& leaves,
+                    int threads);
+using GatherBackward = bool(Index rows, Index count, Index num_samples, Address ancestors,
+                            const Leaves& leaves, int threads);
 
 using EvaluateDensity = void(const DensityPlan& plan, const std::vector<Address>& operands,
                              const std::vector<Address>& results, int threads);

@@ -4,6 +4,7 @@
 
 #include "cpu/density_plan.h"
 #include "cpu/kernels.h"
+#include "cpu/memory.h"
 
 namespace py = pybind11;
 
@@ -23,6 +24,13 @@ PYBIND11_MODULE(_cpu, module) {
   using namespace prl;
   py::class_<DensityPlan>(module, "DensityPlan")
       .def(py::init<int, bool, bool, const std::vector<DensityLoop::Description>&>());
+
+  py::class_<Block>(module, "Block", py::buffer_protocol())
+      .def(py::init<Index>())
+      .def_readonly_static("large", &Block::kLarge)
+      .def_buffer([](Block& block) {
+        return py::buffer_info(static_cast<std::uint8_t*>(block.data()), block.size());
+      });
 
   py::list instruction_sets;
   const auto offer = [&](const char* name, const Kernels& kernels) {

@@ -6,7 +6,6 @@ namespace {
 
 template <class T>
 void forward(Index rows, Index count, const T* log_weights, T* normalized, T* log_sum, T* ess, int threads) {
-  prefer_huge_pages(normalized, rows * count * sizeof(T));
   for_rows(rows, 60 + count * 3 / 4, threads, [=](Index begin, Index end, int row_threads) {
     Row<T> row(count);
     for (Index r = begin; r < end; ++r) {
@@ -76,8 +75,6 @@ struct Backward {
   }
 
   void run(Index rows, Index count, int threads) const {
-    prefer_huge_pages(grad, rows * count * sizeof(T));
-    if (grad_log_weights) prefer_huge_pages(grad_log_weights, rows * count * sizeof(T));
     for_rows(rows, 40 + count * 3 / 4, threads, [&](Index begin, Index end, int row_threads) {
       Tiling sums(count);
       Row<T> old(count);

@@ -88,11 +88,10 @@ PRL_INLINE void expand(const Tiling& tiling, Offspring offspring, Index* ancesto
       alignas(64) std::int32_t ends[kTile];
       const double low = begin;
       if (slots == tile[t + 1].first - tile[t].first) {
-        offspring(t, [&](int i, Doubles cumulative) PRL_BODY { store_truncated(ends + i, cumulative - low); });
+        offspring(t, [&](int i, Doubles cumulative) PRL_BODY { store_as(ends + i, cumulative - low); });
       } else {
-        offspring(t, [&, high = splat(double(slots))](int i, Doubles cumulative) PRL_BODY {
-          store_truncated(ends + i, min(max(cumulative - low, Doubles{}), high));
-        });
+        offspring(t, [&, high = splat(double(slots))](int i, Doubles cumulative)
+                         PRL_BODY { store_as(ends + i, min(max(cumulative - low, Doubles{}), high)); });
       }
       write_runs(ends, tiling.size(t), t * kTile, slots, ancestors + begin);
       begin += slots;

@@ -304,7 +304,6 @@ template class Resampler<double>;
 
 Index resample(bool wide, Index rows, Index count, Index num_samples, int method, const Draw& draw,
                Address log_weights, Address ancestors, int threads) {
-  prefer_huge_pages(at<Index>(ancestors), rows * num_samples * sizeof(Index));
   Index first_bad = rows;
   std::mutex mutex;
   with_precision(wide, [&](auto zero) {

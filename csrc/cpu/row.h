@@ -6,7 +6,8 @@
 
 #include "common/normalize.h"
 #include "cpu/math.h"
-#include "cpu/runtime.h"
+#include "cpu/memory.h"
+#include "cpu/threads.h"
 
 namespace prl::PRL_ISA {
 

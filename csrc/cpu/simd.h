@@ -133,7 +133,7 @@ PRL_INLINE void fill(T* to, Index size, Lane<Vector<T>> value) {
 // Loads as many narrower elements as a vector of T holds.
 template <class T, class From>
 PRL_INLINE Vector<T> load_as(const From* from) {
-  #ifdef __clang__
+#ifdef __clang__
   Vector<From, kLanes<T>> narrow;
   std::memcpy(&narrow, from, sizeof narrow);
   return __builtin_convertvector(narrow, Vector<T>);
@@ -142,9 +142,11 @@ PRL_INLINE Vector<T> load_as(const From* from) {
 #endif
 }
 
-PRL_INLINE void store_truncated(std::int32_t* to, Doubles values) {
-  const auto integers = __builtin_convertvector(values, Vector<std::int32_t, kLanes<double>>);
-  std::memcpy(to, &integers, sizeof integers);
+// Stores doubles as narrower elements; integers are truncated.
+template <class T>
+PRL_INLINE void store_as(T* to, Doubles values) {
+  const auto narrow = __builtin_convertvector(values, Vector<T, kLanes<double>>);
+  std::memcpy(to, &narrow, sizeof narrow);
 }
 
 // `max` and `min` give b where a is NaN.

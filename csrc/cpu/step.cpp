@@ -8,9 +8,6 @@ void step(bool wide, Index rows, Index count, Index num_samples, int method, con
           Address ancestors, int threads) {
   with_precision(wide, [&](auto zero) {
     using T = decltype(zero);
-    prefer_huge_pages(at<T>(filtered), rows * count * sizeof(T));
-    prefer_huge_pages(at<T>(new_log_weights), rows * num_samples * sizeof(T));
-    prefer_huge_pages(at<Index>(ancestors), rows * num_samples * sizeof(Index));
     const T equal_log_weight = 0 - std::log(double(num_samples));
     const Index cycles = 100 + 2 * count + Resampler<T>::cycles(count, num_samples);
 

@@ -61,39 +61,55 @@ def check_particles(
 
     Returns the tensor leaves, and a function that puts new leaves in their places.
     """
-    axis = len(batch)
-    if particles is None:
+    nodes: list[Any]
+    unflatten: Callable[[Sequence[Any]], Any]
+    if isinstance(particles, Tensor):
+        nodes, unflatten = [particles], _first
+    elif particles is None:
         return [], lambda _: None
-    is_tensor = isinstance(particles, Tensor)
-    nodes, spec = ([particles], None) if is_tensor else pytree.tree_flatten(particles)
-    leaves = []
+    else:
+        nodes, unflatten = _flatten(particles)
+    axis, leaves, on_cpu = len(batch), [], other.is_cpu
+    leading = None if count is None else (*batch, count)
     for index, leaf in enumerate(nodes):
-        if leaf is None:
-            continue
         if not isinstance(leaf, Tensor):
+            if leaf is None:
+                continue
             raise TypeError(f"{_leaf_name(particles, index)} must be a tensor, not {type(leaf).__name__}")
-        shape = leaf.shape
-        if count is None and len(shape) > axis:
-            count = shape[axis]
-        if len(shape) <= axis or shape[axis] != count or shape[:axis] != batch:
-            expected = ", ".join(map(str, [*batch, "K" if count is None else count, "..."]))
+        shape = tuple(leaf.shape)
+        if leading is None:
+            leading = (*batch, shape[axis] if len(shape) > axis else "K")
+        if shape[: axis + 1] != leading:
+            expected = ", ".join(map(str, leading))
             raise ValueError(
-                f"{_leaf_name(particles, index)} must have shape [{expected}], not {list(shape)}"
+                f"{_leaf_name(particles, index)} must have shape [{expected}, ...], not {list(shape)}"
             )
-        if not (leaf.is_cpu and other.is_cpu) and leaf.device != other.device:
+        if not (on_cpu and leaf.is_cpu) and leaf.device != other.device:
             check_device(_leaf_name(particles, index), leaf, other_name, other)
         leaves.append(leaf)
-    if spec is None:
-        return leaves, _first
-
-    def rebuild(new_leaves: Sequence[Tensor]) -> Any:
-        remaining = iter(new_leaves)
-        return pytree.tree_unflatten([None if node is None else next(remaining) for node in nodes], spec)
-
-    return leaves, rebuild
+    if len(leaves) == len(nodes):
+        return leaves, unflatten
+    return leaves, lambda new_leaves: unflatten(spread(new_leaves, nodes))
 
 
-def _first(leaves: Sequence[Tensor]) -> Tensor:
+def spread(values: Sequence[Tensor], places: Sequence[Any]) -> list[Tensor | None]:
+    """Puts `values`, one for each place that is not None, back among the Nones."""
+    remaining = iter(values)
+    return [None if place is None else next(remaining) for place in places]
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The nodes and their inverse. Flat containers skip torch's pytrees, which cost more than a small op."""
+    kind = type(tree)
+    if kind is tuple or kind is list or kind is dict:
+        nodes = list(tree.values() if kind is dict else tree)
+        if all([isinstance(node, Tensor) for node in nodes]):
+            return nodes, (lambda leaves: dict(zip(tree, leaves, strict=True))) if kind is dict else kind
+    nodes, spec = pytree.tree_flatten(tree)
+    return nodes, lambda leaves: pytree.tree_unflatten(leaves, spec)
+
+
+def _first(leaves: Sequence[Any]) -> Tensor:
     return leaves[0]
 
 

@@ -14,20 +14,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._C._functorch import unwrap_if_dead
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from particlerl.ops import backends, outputs
+from particlerl.ops.backends import choose
 
 Tensors = Sequence[Tensor]
 
 OPS: dict[str, "Op"] = {}
 
 _LIBRARY = torch.library.Library("particlerl", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
 
 
 class Gradient(NamedTuple):
@@ -61,6 +67,7 @@ class Op:
         self.name = name
         self.differentiable = gradient is not None
         self.broadcasts = broadcasts
+        self.lead = -1 if broadcasts else 0  # an argument that is always a tensor
         *fixed, last = parameters.split(",")
         self.list_position = len(fixed) if "Tensor[]" in last else None
 
@@ -80,23 +87,20 @@ class Op:
 
                 return opaque.call(self.name, *args)
             return self.function.apply(*args) if self.differentiable else self._dispatch(*args)
-        if is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0:
+        if (
+            is_compiling()
+            or _len_torch_dispatch_stack()
+            or _is_tracing()
+            or forward_ad._current_level >= 0
+            or not _PLAIN_TYPES.issuperset(map(type, args))
+        ):
             return self._dispatch(*args)
-        needs_grad = False
-        for arg in args:
-            if type(arg) in _PLAIN_TYPES:
-                tensor = arg
-                if arg.requires_grad:
-                    needs_grad = True
-            elif isinstance(arg, Tensor):
-                return self._dispatch(*args)
-        if needs_grad and self.differentiable and torch.is_grad_enabled():
+        if self.differentiable and is_grad_enabled() and _any_requires_grad(*args):
             return self._eager_apply(*args)
-        return getattr(backends.choose(self.name, tensor, args), self.name)(*args)
+        return getattr(choose(self.name, args[self.lead], args), self.name)(*args)
 
     def _run(self, *args: Any) -> Tensors:
-        tensor = args[-1] if self.broadcasts else args[0]
-        return getattr(backends.choose(self.name, tensor, args), self.name)(*args)
+        return getattr(choose(self.name, args[self.lead], args), self.name)(*args)
 
     def _dispatch(self, *args: Any) -> Tensors:
         if self.list_position is not None:
@@ -106,7 +110,7 @@ class Op:
     def _autograd(self, *args: Any) -> Tensors:
         # Forward-mode tangents go to the Function, which refuses them rather than dropping them.
         has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
-        if has_tangents or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+        if has_tangents or (is_grad_enabled() and _any_requires_grad(*args)):
             return self.function.apply(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return self._dispatch(*args)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from particlerl.ops.checks import check_particles
+from particlerl.ops.checks import check_particles, spread
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
 
 Particles = TypeVar("Particles")
@@ -31,12 +31,6 @@ def gather(particles: Particles, ancestors: Tensor) -> Particles:
 def constant_leaves(needs: Sequence[bool], gathered: Tensors) -> list[Tensor]:
     """The gathered leaves whose sources need no gradient."""
     return [leaf for need, leaf in zip(needs, gathered, strict=True) if not need]
-
-
-def spread(values: Tensors, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Puts `values`, one for each gradient that is not None, back among the Nones."""
-    remaining = iter(values)
-    return [None if grad is None else next(remaining) for grad in grads]
 
 
 def leaf_gradients(

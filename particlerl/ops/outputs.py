@@ -41,9 +41,9 @@ def _with_axis(leaf: Tensor, axis: int, size: int) -> Tensor:
 def normalize(log_weights: Tensor) -> tuple[Tensor, ...]:
     """`[..., K]` -> normalised log-weights `[..., K]`, log-sum `[...]`, ESS `[...]`."""
     dtype = compute_dtype(log_weights)
-    shape = log_weights.shape
-    log_sum = _empty(shape[:-1], dtype, log_weights)
-    return _empty(shape, dtype, log_weights), log_sum, torch.empty_like(log_sum)
+    *batch, count = log_weights.shape
+    log_sum = _empty(batch, dtype, log_weights)
+    return log_sum.new_empty(*batch, count), log_sum, torch.empty_like(log_sum)
 
 
 def normalize_backward(
@@ -70,7 +70,8 @@ def resample(
     Exactly one of `uniforms` and `seeds` is given. The shape of `seeds` is a prefix of the batch shape,
     usually `[]`; `csrc/common/random.h` defines the stream. Uniforms for `multinomial_sorted` are sorted.
     """
-    return (log_weights.new_empty(*log_weights.shape[:-1], num_samples, dtype=torch.int64),)
+    *batch, _ = log_weights.shape
+    return (log_weights.new_empty(*batch, num_samples, dtype=torch.int64),)
 
 
 def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:

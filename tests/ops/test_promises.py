@@ -150,6 +150,13 @@ def test_upstream_gradients_of_stride_zero(on, op):
 
 
 @ops
+def test_upstream_gradients_of_lazy_zeros(backend, op):
+    inputs = inputs_on(backend, 3, 6)
+    grads = torch.autograd.grad(sum(result.sgn().sum() for result in op(*inputs)), inputs)
+    assert all((grad == 0).all() for grad in grads)
+
+
+@ops
 def test_autocast_changes_nothing(backend, op):
     inputs = inputs_on(backend, 3, 6)
     with torch.autocast(backend.device, torch.bfloat16):

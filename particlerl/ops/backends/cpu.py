@@ -3,14 +3,11 @@
 import functools
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
-
-from particlerl.ops import layout, outputs
-from particlerl.ops.backends.pointers import dense, optional
-from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
 
 try:
     from particlerl import _cpu  # type: ignore[attr-defined]
@@ -18,6 +15,11 @@ except ImportError as error:
     raise ImportError(
         "particlerl's C++ extension is not built: run `pip install -e .` in the checkout (needs GCC or Clang)"
     ) from error
+
+from particlerl.ops import layout, outputs
+from particlerl.ops.backends.cpu_memory import Maker, allocate, maker
+from particlerl.ops.backends.pointers import dense, optional
+from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
 
 INSTRUCTION_SETS: tuple[str, ...] = tuple(_cpu.instruction_sets)
 """Those that this processor can run, the fastest last."""
@@ -31,7 +33,12 @@ kernels = getattr(_cpu, INSTRUCTION_SET)
 _METHOD_CODES = {method: code for code, method in enumerate(METHODS)}
 _DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}  # `Dtype` in csrc/cpu/kernels.h
 _KIND_CODES = {kind: code for code, kind in enumerate(outputs.OPERANDS)}  # `Density` there
-_DOUBLE = torch.float64
+_FLOAT, _DOUBLE = torch.float32, torch.float64
+_SUMMED_AS = {  # the dtype in which a gradient is summed, and the bytes of a real number in it
+    **dict.fromkeys((torch.float32, torch.bfloat16, torch.float16), (torch.float32, 4)),
+    **dict.fromkeys((torch.complex64, torch.complex32), (torch.complex64, 4)),
+    **{dtype: (dtype, 8) for dtype in (torch.float64, torch.complex128)},
+}
 
 
 def accepts(tensor: Tensor) -> bool:
@@ -53,13 +60,14 @@ def _draw(rows: int, uniforms: Tensor | None, seeds: Tensor | None) -> tuple[Ten
 
 
 def normalize(log_weights: Tensor) -> tuple[Tensor, ...]:
-    results = normalized, log_sum, ess = outputs.normalize(log_weights)
-    dtype = ess.dtype
-    source = dense(log_weights, dtype)
+    shape, given = log_weights.shape, log_weights.dtype
+    results = normalized, log_sum, ess = allocate(outputs.normalize, (log_weights,), shape, given)
+    wide = given is _DOUBLE
+    source = dense(log_weights, _DOUBLE if wide else _FLOAT)
     kernels.normalize(
-        dtype is _DOUBLE,
+        wide,
         ess.numel(),
-        source.shape[-1],
+        shape[-1],
         source.data_ptr(),
         normalized.data_ptr(),
         log_sum.data_ptr(),
@@ -79,14 +87,13 @@ def _weights_backward(
 ) -> None:
     """`grads` are those of the normalised weights, of the same through resampling, of the log-sum and ESS."""
     dtype = ess.dtype
-    inputs = [optional(tensor, dtype) for tensor in (normalized, ess, *grads, log_weights)]
-    skip, skip_address = optional(skip, torch.bool)
+    inputs = [None if x is None else dense(x, dtype) for x in (normalized, ess, *grads, log_weights)]
+    inputs.append(None if skip is None else skip.contiguous())
     kernels.normalize_backward(
         dtype is _DOUBLE,
         ess.numel(),
         normalized.shape[-1],
-        *[address for _, address in inputs],
-        skip_address,
+        *[0 if x is None else x.data_ptr() for x in inputs],
         results[0].data_ptr(),
         0 if log_weights is None else results[1].data_ptr(),
         get_num_threads(),
@@ -100,7 +107,8 @@ def normalize_backward(
     grad_log_sum: Tensor | None,
     grad_ess: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    results = outputs.normalize_backward(normalized, ess, grad_normalized, grad_log_sum, grad_ess)
+    args = normalized, ess, grad_normalized, grad_log_sum, grad_ess
+    results = allocate(outputs.normalize_backward, args, normalized.shape, normalized.dtype)
     _weights_backward(normalized, ess, (grad_normalized, None, grad_log_sum, grad_ess), None, None, results)
     return results
 
@@ -113,10 +121,11 @@ def resample(
     num_samples: int,
     check: bool,
 ) -> tuple[Tensor, ...]:
-    results = outputs.resample(log_weights, uniforms, seeds, method, num_samples, check)
-    wide = log_weights.dtype is _DOUBLE
-    source = dense(log_weights, _DOUBLE if wide else torch.float32)
-    count = source.shape[-1]
+    shape, wide = log_weights.shape, log_weights.dtype is _DOUBLE
+    args = log_weights, uniforms, seeds, method, num_samples, check
+    results = allocate(outputs.resample, args, shape, num_samples)
+    source = dense(log_weights, _DOUBLE if wide else _FLOAT)
+    count = shape[-1]
     rows = source.numel() // count
     _alive, draw = _draw(rows, uniforms, seeds)
     bad_row = kernels.resample(
@@ -135,49 +144,45 @@ def resample(
     return results
 
 
-def _gather_into(results: tuple[Tensor, ...], ancestors: Tensor, leaves: tuple[Tensor, ...]) -> None:
-    *batch, num_samples = ancestors.shape
-    slots = ancestors.numel()
-    if not leaves or not slots:
-        return
-    count, address, threads = leaves[0].shape[len(batch)], ancestors.data_ptr(), get_num_threads()
-    for leaf, result in zip(leaves, results, strict=True):
-        source = leaf.resolve_conj().resolve_neg().contiguous() if leaf.is_conj() else dense(leaf, leaf.dtype)
-        sizes = slots // num_samples, count, num_samples, result.nbytes // slots
-        if not kernels.gather(*sizes, source.data_ptr(), address, result.data_ptr(), threads):
-            raise bad_index_error(ancestors, count)
+def _gather_into(results: Sequence[Tensor], ancestors: Tensor, count: int, leaves: Sequence[Tensor]) -> None:
+    sources, arrays = [], []
+    for index, leaf in enumerate(leaves):
+        sources.append(source := dense(leaf, leaf.dtype))
+        result = results[index]
+        arrays.append((source.data_ptr(), result.data_ptr(), result.nbytes, 1))
+    slots, num_samples = ancestors.numel(), ancestors.shape[-1]
+    if not kernels.gather(slots, count, num_samples, ancestors.data_ptr(), arrays, get_num_threads()):
+        raise bad_index_error(ancestors, count)
 
 
 def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
-    results = outputs.gather(ancestors, *leaves)
-    _gather_into(results, dense(ancestors, torch.int64), leaves)
+    shape, kinds = ancestors.shape, [(leaf.shape, leaf.dtype) for leaf in leaves]
+    results = allocate(outputs.gather, (ancestors, *leaves), shape, *kinds)
+    _gather_into(results, dense(ancestors, torch.int64), kinds[0][0][len(shape) - 1], leaves)
     return results
 
 
-def _scatter_into(
-    results: tuple[Tensor, ...], ancestors: Tensor, count: int, grads: tuple[Tensor, ...]
-) -> None:
+def _scatter_into(results: Sequence[Tensor], ancestors: Tensor, count: int, grads: Sequence[Tensor]) -> None:
+    sources, arrays, narrow = [], [], []
+    for index, grad in enumerate(grads):
+        dtype, element_bytes = _SUMMED_AS[grad.dtype]
+        sources.append(source := dense(grad, dtype))
+        sums = result = results[index]
+        if result.dtype is not dtype:
+            narrow.append((result, sums := torch.empty_like(result, dtype=dtype)))
+        arrays.append((source.data_ptr(), sums.data_ptr(), sums.nbytes, element_bytes))
     ancestors = dense(ancestors, torch.int64)
     *batch, num_samples = ancestors.shape
-    rows, threads = math.prod(batch), get_num_threads()
-    for grad, result in zip(grads, results, strict=True):
-        if not result.numel():
-            continue
-        if grad.is_complex():
-            grad, result = torch.view_as_real(grad.resolve_conj()), torch.view_as_real(result)
-        dtype = outputs.compute_dtype(grad)
-        source = dense(grad, dtype)
-        sums = result if result.dtype is dtype else torch.empty_like(result, dtype=dtype)
-        sizes = rows, count, num_samples, sums.numel() // (rows * count)
-        pointers = source.data_ptr(), ancestors.data_ptr(), sums.data_ptr()
-        if not kernels.gather_backward(dtype is _DOUBLE, *sizes, *pointers, threads):
-            raise bad_index_error(ancestors, count)
-        if sums is not result:
-            result.copy_(sums)
+    rows = math.prod(batch)
+    if not kernels.gather_backward(rows, count, num_samples, ancestors.data_ptr(), arrays, get_num_threads()):
+        raise bad_index_error(ancestors, count)
+    for result, sums in narrow:
+        result.copy_(sums)
 
 
 def gather_backward(ancestors: Tensor, count: int, ordered: bool, *grads: Tensor) -> tuple[Tensor, ...]:
-    results = outputs.gather_backward(ancestors, count, ordered, *grads)
+    args, kinds = (ancestors, count, ordered, *grads), [(grad.shape, grad.dtype) for grad in grads]
+    results = allocate(outputs.gather_backward, args, ancestors.ndim, count, *kinds)
     _scatter_into(results, ancestors, count, grads)
     return results
 
@@ -194,10 +199,12 @@ def step(
     stop_gradient: bool,
     *leaves: Tensor,
 ) -> tuple[Tensor, ...]:
-    options = threshold, method, num_samples, stop_gradient
-    results = outputs.step(log_weights, log_increments, thresholds, uniforms, seeds, *options, *leaves)
+    shape, dtype = log_weights.shape, outputs.compute_dtype(log_weights, log_increments)
+    tensors = log_weights, log_increments, thresholds, uniforms, seeds
+    args = *tensors, threshold, method, num_samples, stop_gradient, *leaves
+    results = allocate(outputs.step, args, shape, dtype, num_samples, *[(x.shape, x.dtype) for x in leaves])
     new_log_weights, filtered, log_evidence, ess, resampled, ancestors = results[:6]
-    dtype, rows = ess.dtype, ess.numel()
+    rows, count = ess.numel(), shape[-1]
     log_weights = dense(log_weights, dtype)
     log_increments, increments_address = optional(log_increments, dtype)
     thresholds, thresholds_address = optional(thresholds, _DOUBLE)
@@ -207,7 +214,7 @@ def step(
     kernels.step(
         dtype is _DOUBLE,
         rows,
-        log_weights.shape[-1],
+        count,
         num_samples,
         _METHOD_CODES[method],
         draw,
@@ -223,7 +230,8 @@ def step(
         ancestors.data_ptr(),
         get_num_threads(),
     )
-    _gather_into(results[6:], ancestors, leaves)
+    if leaves:
+        _gather_into(results[6:], ancestors, count, leaves)
     return results
 
 
@@ -243,23 +251,26 @@ def step_backward(
 ) -> tuple[Tensor, ...]:
     saved = filtered, ess, resampled, ancestors, log_weights
     upstream = grad_log_weights, grad_filtered, grad_log_evidence, grad_ess
-    results = outputs.step_backward(*saved, *upstream, stop_gradient, ordered, *grads)
-    count, routed, skip = filtered.shape[-1], None, None
+    shape, args = filtered.shape, (*saved, *upstream, stop_gradient, ordered, *grads)
+    kinds = [(grad.shape, grad.dtype) for grad in grads]
+    results = allocate(outputs.step_backward, args, shape, filtered.dtype, log_weights is None, *kinds)
+    count, routed, skip = shape[-1], None, None
     targets = results[len(results) - len(grads) :]
     if grad_log_weights is not None and stop_gradient:
         routed = results[0]  # the kernel reads each element before it writes it
         targets, grads = (*targets, routed), (*grads, grad_log_weights)
     elif ancestors.shape[-1] == count:
         routed, skip = grad_log_weights, resampled
-    _scatter_into(targets, ancestors, count, grads)
+    if grads:
+        _scatter_into(targets, ancestors, count, grads)
     upstream = grad_filtered, routed, grad_log_evidence, grad_ess
     _weights_backward(filtered, ess, upstream, skip, log_weights, results)
     return results
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(kind: str, backward: bool, option: int, operands: layout.Signature) -> tuple[list[Any], Any]:
-    """The shape and dtype of each result, and the compiled loops (None if there are no elements)."""
+def _plan(kind: str, backward: bool, option: int, operands: layout.Signature) -> tuple[list[Maker], Any]:
+    """A maker of each result, and the compiled loops (None if there are no elements)."""
     dtype, results, loops = layout.density_layout(kind, backward, option, operands)
     positions = list(results)
     arguments = [
@@ -275,23 +286,26 @@ def _plan(kind: str, backward: bool, option: int, operands: layout.Signature) ->
         for loop in loops
     ]
     plan = _cpu.DensityPlan(_KIND_CODES[kind], backward, dtype is _DOUBLE, arguments) if loops else None
-    return [(tuple(result.shape) or ((),), result.dtype) for result in results.values()], plan
+    return [maker(result) for result in results.values()], plan
 
 
-def _density(kind: str, backward: bool, option: int, operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _density(kind: str, backward: bool, option: int, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    addresses = [operand.data_ptr() for operand in operands]
     for operand in operands:
-        if operand.dtype is torch.float16 or operand.is_neg():
-            readable = tuple([x.float() if x.dtype is torch.float16 else x.resolve_neg() for x in operands])
+        if (
+            operand.dtype is torch.float16
+            or operand.is_neg()
+            or (0 in addresses and operand._is_zerotensor())
+        ):
+            readable = [dense(x, _FLOAT if x.dtype is torch.float16 else x.dtype) for x in operands]
             targets = (outputs.density_backward if backward else outputs.density)(kind, option, *operands)
             sources = _density(kind, backward, option, readable)
             return tuple([target.copy_(source) for target, source in zip(targets, sources, strict=True)])
-    specifications, plan = _plan(kind, backward, option, layout.signature(operands))
-    results = tuple([operand.new_empty(*sizes, dtype=dtype) for sizes, dtype in specifications])
+    makers, plan = _plan(kind, backward, option, layout.signature(operands))
+    results = tuple([make() for make in makers])
     if plan is None:
         return tuple([result.zero_() for result in results])
-    kernels.density(
-        plan, [x.data_ptr() for x in operands], [x.data_ptr() for x in results], get_num_threads()
-    )
+    kernels.density(plan, addresses, [result.data_ptr() for result in results], get_num_threads())
     return results
 
 

@@ -6,7 +6,9 @@ from torch import Tensor
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Contiguous, of `dtype`, and with memory that means what it says. Keep it alive while a kernel runs."""
-    if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
+    # Torch negates and conjugates lazily, and some gradients are zeros with no memory.
+    lazy = tensor.is_neg() or tensor.is_conj() or not tensor.data_ptr()
+    if tensor.dtype is dtype and tensor.is_contiguous() and not lazy:
         return tensor
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 

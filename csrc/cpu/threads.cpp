@@ -1,7 +1,8 @@
-#include "cpu/runtime.h"
+#include "cpu/threads.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
+
+#include <exception>
 
 namespace prl {
 namespace {
@@ -24,17 +25,6 @@ void run_parts(int parts, void (*run)(const void* body, int part), const void* b
     }
   }
   if (failure) std::rethrow_exception(failure);
-}
-
-void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] Index bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kHugePage = 2 << 20;
-  if (bytes < Index(2 * kHugePage)) return;
-  const auto address = reinterpret_cast<std::uintptr_t>(memory);
-  const std::uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1);
-  const std::uintptr_t end = (address + bytes) & ~(kHugePage - 1);
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace prl

@@ -1,9 +1,7 @@
-// Threads and memory.
+// Splits work among torch's OpenMP threads.
 #pragma once
 
 #include <algorithm>
-#include <exception>
-#include <memory>
 
 #include "common/portable.h"
 
@@ -11,9 +9,6 @@ namespace prl {
 
 // Calls run(body, part) for each part in [0, parts), on as many threads, and rethrows what one throws.
 void run_parts(int parts, void (*run)(const void* body, int part), const void* body);
-
-// Page faults are about half the cost of filling a large fresh array; huge pages remove most of them.
-void prefer_huge_pages(void* memory, Index bytes);
 
 // How many threads a job of about `cycles` can keep busy for longer than it takes to start them.
 PRL_INLINE int threads_for(Index cycles, int threads) {
@@ -46,23 +41,5 @@ PRL_INLINE void for_rows(Index rows, Index cycles, int threads, const Body& body
   for_ranges(rows, cycles, within ? 1 : threads,
              [&](Index begin, Index end) { body(begin, end, within || rows == 1 ? threads : 1); });
 }
-
-// Uninitialised memory that only grows.
-template <class T>
-class Scratch {
- public:
-  T* reserve(Index size) {
-    if (size > size_) {
-      memory_.reset(new T[size]);
-      size_ = size;
-      prefer_huge_pages(memory_.get(), size * sizeof(T));
-    }
-    return memory_.get();
-  }
-
- private:
-  std::unique_ptr<T[]> memory_;
-  Index size_ = 0;
-};
 
 }  // namespace prl
