@@ -3,7 +3,14 @@
 namespace prl::PRL_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {all_in_unit_interval, normalize, normalize_backward, resample, step, gather,
-                          gather_backward,      density};
+const Kernels kKernels = {all_in_unit_interval,
+                          normalize,
+                          normalize_backward,
+                          resample,
+                          step,
+                          gather,
+                          gather_backward,
+                          density,
+                          noise};
 
 }  // namespace prl::PRL_ISA

@@ -64,6 +64,8 @@ using GatherBackward = bool(Index rows, Index count, Index num_samples, Address 
 using EvaluateDensity = void(const DensityPlan& plan, const std::vector<Address>& operands,
                              const std::vector<Address>& results, int threads);
 
+using Noise = void(bool wide, Index size, Index seed, Address draws, int threads);
+
 struct Kernels {
   AllInUnitInterval* all_in_unit_interval;
   Normalize* normalize;
@@ -73,6 +75,7 @@ struct Kernels {
   Gather* gather;
   GatherBackward* gather_backward;
   EvaluateDensity* density;
+  Noise* noise;
 };
 
 // The build compiles each kernel file once for each instruction set, with PRL_ISA as its namespace.
@@ -86,6 +89,7 @@ Step step;
 Gather gather;
 GatherBackward gather_backward;
 EvaluateDensity density;
+Noise noise;
 }  // namespace PRL_ISA
 #endif
 

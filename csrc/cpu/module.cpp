@@ -43,7 +43,8 @@ PYBIND11_MODULE(_cpu, module) {
         .def("step", kernels.step, no_gil)
         .def("gather", kernels.gather, no_gil)
         .def("gather_backward", kernels.gather_backward, no_gil)
-        .def("density", kernels.density, no_gil);
+        .def("density", kernels.density, no_gil)
+        .def("noise", kernels.noise, no_gil);
     instruction_sets.append(name);
   };
   offer("baseline", baseline::kKernels);

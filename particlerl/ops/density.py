@@ -9,6 +9,7 @@ from torch import Tensor
 
 from particlerl.ops.checks import check_count, check_device, check_float
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
+from particlerl.ops.noise import randn
 from particlerl.ops.outputs import OPERANDS, broadcast_shape, compute_dtype
 
 Operand = Tensor | float
@@ -52,8 +53,7 @@ def sample_proposal(
     operands = _check_operands("proposal", 1, q_mean, q_std, p_mean, p_std)
     shape = broadcast_shape("proposal", operands)
     if noise is None:
-        explicit = {} if generator is None else {"generator": generator}
-        noise = torch.randn(shape, dtype=compute_dtype(*operands), device=operands[0].device, **explicit)  # type: ignore[call-overload]
+        noise = randn(shape, compute_dtype(*operands), operands[0].device, generator)
     elif generator is not None:
         raise ValueError("pass generator or noise, not both")
     else:

@@ -15,6 +15,7 @@ from torch.distributions import (
 )
 
 from particlerl.ops.density import normal_log_prob
+from particlerl.ops.noise import randn
 from particlerl.ops.require import require
 
 
@@ -28,7 +29,7 @@ def draw(distribution: Distribution, shape: tuple[int, ...]) -> Tensor:
     factor = _factor(distribution)
     if type(factor) is Normal:
         loc = factor.loc
-        noise = torch.randn(*shape, *distribution.event_shape, dtype=loc.dtype, device=loc.device)
+        noise = randn((*shape, *distribution.event_shape), loc.dtype, loc.device)
         return torch.addcmul(loc, factor.scale, noise)
     if distribution.batch_shape:
         distribution, shape = (

@@ -1,0 +1,52 @@
+"""Standard normal draws. On a CPU, `torch.randn` is serial, and would take most of a filter's time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from particlerl.ops.backends import cpu
+
+# Below this many draws, `torch.randn` is done before the kernel has its seed.
+_FEW = 4096
+
+
+def randn(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator | None = None
+) -> Tensor:
+    """As `torch.randn`, from another stream. The same seed gives the same bits on any number of threads."""
+    explicit: dict[str, Any] = {} if generator is None else {"generator": generator}
+    if device.type != "cpu" or dtype.itemsize < 4 or math.prod(shape) < _FEW:
+        return torch.randn(shape, dtype=dtype, device=device, **explicit)
+    # The seed is drawn outside the op, so that the compiler and `vmap` see the randomness.
+    return _noise(torch.randint(2**63 - 1, (), device=device, **explicit), shape, dtype)
+
+
+def _allocate(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return seed.new_empty(*shape, dtype=dtype)
+
+
+def _fill(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    draws = _allocate(seed, shape, dtype)
+    cpu.kernels.noise(
+        dtype is torch.float64, draws.numel(), seed.item(), draws.data_ptr(), torch.get_num_threads()
+    )
+    return draws
+
+
+def _vmap(
+    info: Any, in_dims: Any, seeds: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> tuple[Tensor, int]:
+    return _noise(seeds.select(in_dims[0], 0), (info.batch_size, *shape), dtype), 0
+
+
+_LIBRARY = torch.library.Library("particlerl", "FRAGMENT")
+_LIBRARY.define(
+    "noise(Tensor seed, SymInt[] shape, ScalarType dtype) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
+)
+_noise = torch.ops.particlerl.noise.default
+_LIBRARY.impl("noise", _fill, "CPU")
+torch.library.register_fake(_noise, _allocate, lib=_LIBRARY)
+torch.library.register_vmap(_noise, _vmap, lib=_LIBRARY)
