@@ -4,7 +4,7 @@
 #include "common/random.h"
 #include "cpu/kernels.h"
 #include "cpu/math.h"
-#include "cpu/runtime.h"
+#include "cpu/threads.h"
 
 namespace prl::PRL_ISA {
 namespace {
@@ -63,7 +63,6 @@ void noise(bool wide, Index size, Index seed, Address draws, int threads) {
     const std::uint64_t state = seed + kGamma;
     const Index blocks = size / kBlock;
     T* const to = at<T>(draws);
-    prefer_huge_pages(to, size * sizeof(T));
     for_ranges(blocks, 10 * sizeof(T), threads, [=](Index begin, Index end) {
       for (Index block = begin; block < end; ++block) fill_block(state, block, to + block * kBlock);
     });

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from particlerl.ops.backends import cpu
+from particlerl.ops.backends import cpu, cpu_memory
 
 # Below this many draws, `torch.randn` is done before the kernel has its seed.
 _FEW = 4096
@@ -24,12 +24,12 @@ def randn(
     return _noise(torch.randint(2**63 - 1, (), device=device, **explicit), shape, dtype)
 
 
-def _allocate(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return seed.new_empty(*shape, dtype=dtype)
+def _outputs(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor]:
+    return (seed.new_empty(*shape, dtype=dtype),)
 
 
 def _fill(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    draws = _allocate(seed, shape, dtype)
+    (draws,) = cpu_memory.allocate(_outputs, (seed, shape, dtype), *shape, dtype)
     cpu.kernels.noise(
         dtype is torch.float64, draws.numel(), seed.item(), draws.data_ptr(), torch.get_num_threads()
     )
@@ -48,5 +48,5 @@ _LIBRARY.define(
 )
 _noise = torch.ops.particlerl.noise.default
 _LIBRARY.impl("noise", _fill, "CPU")
-torch.library.register_fake(_noise, _allocate, lib=_LIBRARY)
+torch.library.register_fake(_noise, lambda *args: _outputs(*args)[0], lib=_LIBRARY)
 torch.library.register_vmap(_noise, _vmap, lib=_LIBRARY)
