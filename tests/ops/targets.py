@@ -1,11 +1,14 @@
 """What the ops' tests run on: every back end, instruction set and size regime."""
 
 import contextlib
+import importlib.util
 import math
+import os
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
+import torch
 
 import particlerl as prl
 from particlerl.ops.backends import cpu
@@ -37,8 +40,8 @@ class Target:
             pytest.skip(f"too large for {self}")
 
     def needs_value_errors(self):
-        if self.device != "cpu":
-            pytest.skip("a device assert would end the process")
+        if self.backend in ("triton", "cuda"):
+            pytest.skip("it fails a device assert instead, which tests/gpu checks")
 
     @contextlib.contextmanager
     def active(self):
@@ -47,7 +50,26 @@ class Target:
             yield self
 
 
-TARGETS = [Target("reference"), *[Target("cpu", instruction_set=name) for name in cpu.INSTRUCTION_SETS]]
+class Interpreted(Target):
+    @contextlib.contextmanager
+    def active(self):
+        from interpreter import small_and_quick
+
+        with small_and_quick(), super().active():
+            yield self
+
+
+def _targets():
+    # Triton reads this variable as it is imported, so its interpreter needs a process of its own.
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return [Interpreted("triton", counts=(1, 3, 37, 256, 515, 1100), max_elements=50_000)]
+    targets = [Target("reference"), *[Target("cpu", instruction_set=name) for name in cpu.INSTRUCTION_SETS]]
+    if torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        targets.append(Target("triton", "cuda", counts=(1, 3, 37, 4096, 4099, 70_001)))
+    return targets
+
+
+TARGETS = _targets()
 
 BACKENDS = list({target.backend: target for target in TARGETS}.values())
 """One target for each back end."""

@@ -15,6 +15,7 @@ from particlerl.ops.backends import cpu, reference
 
 MODULES = {
     "cpu": "particlerl.ops.backends.cpu",
+    "triton": "particlerl.ops.backends.triton",
     "reference": "particlerl.ops.backends.reference",
 }
 
@@ -54,7 +55,7 @@ def choose(op: str, tensor: Tensor, args: Sequence[Any]) -> ModuleType:
     """The back end for the function `op` with `args`, which are all on the device of `tensor`."""
     name = forced()
     if name is None:
-        return cpu if tensor.is_cpu else reference
+        return cpu if tensor.is_cpu else load("triton") if tensor.is_cuda else reference
     backend = load(name)
     if not backend.accepts(tensor):
         raise ValueError(f"the {name} back end cannot run on tensors on {tensor.device}")

@@ -13,6 +13,11 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Like `dense`, in the tensor's own dtype, which may be complex."""
+    return dense(tensor.resolve_conj() if tensor.is_conj() else tensor, tensor.dtype)
+
+
 def optional(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, int]:
     """The dense tensor, to be kept alive, and its address; None has address 0."""
     if tensor is None:
