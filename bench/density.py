@@ -28,9 +28,12 @@ def normal(library: Any, value: Any, mean: Any, std: Any) -> tuple[Any, ...]:
 
 
 def bernoulli(library: Any, value: Any, logits: Any) -> tuple[Any, ...]:
-    if library is torch:
-        return (-binary_cross_entropy_with_logits(logits, value.expand_as(logits), reduction="none").sum(-1),)
-    return ((value * logits - library.logaddexp(logits, 0)).sum(-1),)
+    magnitude = library.abs(logits)  # log compiles to faster code than log1p or softplus
+    return (((value - 0.5) * logits - 0.5 * magnitude - library.log(1 + library.exp(-magnitude))).sum(-1),)
+
+
+def cross_entropy(value: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+    return (-binary_cross_entropy_with_logits(logits, value.expand_as(logits), reduction="none").sum(-1),)
 
 
 def proposal(library: Any, q_mean: Any, q_std: Any, p_mean: Any, p_std: Any, noise: Any) -> tuple[Any, ...]:
@@ -59,12 +62,14 @@ def operands(kind: str, rows: int, count: int, width: int, device: str) -> list[
 
 
 def case(kind: str, passes: str, label: str, inputs: list[Tensor], **options: Any) -> harness.Case:
-    formula = FORMULAS[kind]
+    peers = {"torch": lambda *tensors: FORMULAS[kind](torch, *tensors)}
+    if kind == "bernoulli":
+        peers["torch BCE"] = cross_entropy
     return cases.op_case(
         f"{kind} {passes}",
         label,
         OURS[kind],
-        {"torch": lambda *tensors: formula(torch, *tensors)},
+        peers,
         inputs,
         wanted=() if passes == "forward" else WANTED[kind],
         differentiated=(0, 1) if kind == "proposal" else (0,),

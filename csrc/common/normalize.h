@@ -29,24 +29,27 @@ PRL_INLINE Real normalized_log_weight(Real log_weight, Real top, Real shift) {
   return log_weight == -INFINITY ? log_weight : (log_weight - top) + shift;
 }
 
-PRL_INLINE double effective_sample_size(double sum, double squares, Index count) {
-  const double ess = sum == 0 ? 0 : sum * sum / squares;
-  return ess > count ? count : ess;
+template <class Real>
+PRL_INLINE Real effective_sample_size(Real sum, Real squares, Index count) {
+  const Real ess = sum == 0 ? sum : sum * sum / squares, most = double(count) - Real{};
+  return ess > most ? most : ess;
 }
 
 // False for a row with no mass (ESS 0) or with NaN.
 PRL_INLINE bool needs_resampling(double ess, double threshold, Index count) {
-  return ess > 0 && (threshold == 1 || ess < threshold * count);
+  return (ess > 0) & ((threshold == 1) | (ess < threshold * count));
 }
 
 // With respect to input k: d log W_j = δ_jk - W_k, d log_sum = W_k, d ESS = 2 ESS W_k (1 - ESS W_k).
 // So input k gets its own upstream gradient plus W_k (linear + quadratic W_k).
+template <class Real>
 struct WeightGradient {
-  double linear, quadratic;
+  Real linear, quadratic;
 };
 
-PRL_INLINE WeightGradient weight_gradient(double upstream_sum, double grad_log_sum, double grad_ess,
-                                          double ess) {
+template <class Real>
+PRL_INLINE WeightGradient<Real> weight_gradient(Real upstream_sum, Real grad_log_sum, Real grad_ess,
+                                                Real ess) {
   return {grad_log_sum - upstream_sum + 2 * grad_ess * ess, -2 * grad_ess * ess * ess};
 }
 

@@ -14,17 +14,17 @@ PRL_INLINE std::uint64_t row_state(const Index* seeds, Index rows_per_seed, Inde
   return seeds[group] + (skipped + 1) * kGamma;
 }
 
-template <class Word>
-PRL_INLINE Word random_bits(std::uint64_t state, Word counter) {
-  Word z = state + counter * kGamma;
+template <class State, class Counter>
+PRL_INLINE auto random_bits(State state, Counter counter) {
+  auto z = state + counter * kGamma;
   z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9;
   z = (z ^ (z >> 27)) * 0x94D049BB133111EB;
   return z ^ (z >> 31);
 }
 
 // A multiple of 2^-52 in [0, 1).
-template <class Real, class Word>
-PRL_INLINE Real random_uniform(std::uint64_t state, Word counter) {
+template <class Real, class State, class Counter>
+PRL_INLINE Real random_uniform(State state, Counter counter) {
   return bit_cast<Real>((random_bits(state, counter) >> 12) | 0x3FF0000000000000) - 1.0;
 }
 

@@ -11,7 +11,7 @@ namespace prl {
 
 enum Method : int { kSystematic, kStratified, kMultinomialSorted, kMultinomial, kResidual };
 
-constexpr double kTwoTo52 = 4503599627370496.0;
+constexpr double kTwoTo52 = 4503599627370496.0, kBelowOne = 1 - 0.5 / kTwoTo52;
 
 // The power of two that brings max(sum, 1) into [2^51, 2^52).
 PRL_INLINE double fixed_point_scale(double sum) {
@@ -26,10 +26,11 @@ PRL_INLINE Real quantize(Real weight, double scale) {
 }
 
 // Maps cumulative weights in [0, total] to positions in [start, end], monotonically and with exact ends.
-struct Stretch {
-  double total, start, end, ratio;
+template <class Bound>
+struct BasicStretch {
+  Bound total, start, end, ratio;
 
-  PRL_INLINE Stretch(double total, double start, double end)
+  PRL_INLINE BasicStretch(Bound total, Bound start, Bound end)
       : total(total), start(start), end(end), ratio((end - start) / total) {}
 
   template <class Real>
@@ -39,6 +40,8 @@ struct Stretch {
     return cumulative < total ? clamped : last;
   }
 };
+
+using Stretch = BasicStretch<double>;
 
 // How many of the probes j + u_j lie strictly below `position`, given its floor and that stratum's uniform.
 // Neither position - u nor j + u would be exact.

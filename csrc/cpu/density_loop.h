@@ -49,6 +49,12 @@ void stage(const DensityArray& array, Address address, Index offset, int columns
       });
     }
     if constexpr (std::is_same_v<decltype(data), const T*>) {
+      if (stride == 1 && columns <= 4) {  // a masked load would touch a whole vector's cache lines
+        return for_tile_rows([&](T* to, const T* from) PRL_BODY {
+          std::memcpy(to, from, 2 * sizeof(T));
+          std::memcpy(to + columns - 2, from + columns - 2, 2 * sizeof(T));
+        });
+      }
       if (stride == 1) {
         return for_tile_rows([&](T* to, const T* from) PRL_BODY {
           for_vectors<T>(columns,
@@ -69,34 +75,39 @@ void write_result(const DensityArray& array, Address address, Index offset, cons
   });
 }
 
-// Adds a tile's terms to the sums that they belong to.
+constexpr int alternate_lane(int lane, int first) { return 2 * lane + first; }
+
+// Adds a tile's terms, which it overwrites, to the sums that they belong to.
 template <class T>
-void fold(const DensityArray& array, const T* terms, int columns, int size, double* sums) {
-  const Index* offsets = array.row_offsets.data();
+void fold(const DensityArray& array, T* terms, int columns, int size, double* sums) {
+  columns = std::min(columns, size);
   const auto for_tile_rows = [&](auto add) PRL_BODY {
+    const Index* offsets = array.row_offsets.data();
     for (int begin = 0; begin < size; begin += columns) add(sums + *offsets++, terms + begin);
   };
-  const auto sum_short_rows = [&](auto length) PRL_BODY {
-    for_tile_rows([](double* to, const T* from) PRL_BODY {
-      T sum = from[0];
-      for (int i = 1; i < decltype(length)::value; ++i) sum += from[i];
-      *to += sum;
-    });
-  };
-  columns = std::min(columns, size);
   if (array.column_stride != 0) {
     return for_tile_rows([&](double* to, const T* from) PRL_BODY {
       for (int i = 0; i < columns; ++i) to[i] += from[i];
     });
   }
-  if (columns == 2) return sum_short_rows(std::integral_constant<int, 2>{});
-  if (columns == 3) return sum_short_rows(std::integral_constant<int, 3>{});
-  if (columns == 4) return sum_short_rows(std::integral_constant<int, 4>{});
-  for_tile_rows([&](double* to, const T* from) PRL_BODY {
-    Vector<T> sum{};
-    for_vectors<T>(columns, [&](Index i, auto lanes) PRL_BODY { sum += load(from + i, lanes); });
-    *to += sum_lanes(sum);
-  });
+  // Adding neighbours halves all short rows at once, with no reduction across lanes.
+  for (; columns % 2 == 0 && columns <= 4 * kLanes<T>; columns /= 2, size /= 2) {
+    for (int i = 0; i < size; i += 2 * kLanes<T>) {
+      const Vector<T> a = load(terms + i), b = load(terms + i + kLanes<T>);
+      store(terms + i / 2, shuffle<alternate_lane, 0>(a, b) + shuffle<alternate_lane, 1>(a, b));
+    }
+  }
+  if (columns == 1 && array.row_by_row) {
+    for (int i = 0; i < size; ++i) sums[i] += terms[i];
+  } else if (columns == 3 && array.row_by_row) {
+    for (int i = 0; i < size / 3; ++i) sums[i] += terms[3 * i] + terms[3 * i + 1] + terms[3 * i + 2];
+  } else {
+    for_tile_rows([&](double* to, const T* from) PRL_BODY {
+      Vector<T> sum{};
+      for_vectors<T>(columns, [&](Index i, auto lanes) PRL_BODY { sum += load(from + i, lanes); });
+      *to += sum_lanes(sum);
+    });
+  }
 }
 
 // One thread's share of a loop. A Formula has kOperands, kResults, apply(operands) -> results, and kLogOf:
@@ -105,7 +116,7 @@ template <class T, class Formula>
 class DensityWorker {
   static constexpr int kOperands = Formula::kOperands, kResults = Formula::kResults;
   static constexpr int kInputs = kOperands + (Formula::kLogOf >= 0);
-  static constexpr int kPadded = kDensityTile + kLanes<T>;
+  static constexpr int kPadded = kDensityTile + 2 * kLanes<T>;
   static constexpr int kTilesPerFold = 32;  // bounds the terms that are added in single precision
 
  public:
@@ -121,11 +132,9 @@ class DensityWorker {
     const Index begin = loop_.summed_tiles * split / loop_.splits;
     const Index end = loop_.summed_tiles * (split + 1) / loop_.splits;
     const int task_size = locate(kept, 0);
-    const int rows = int(ceil_div(task_size, loop_.columns)), columns = std::min(loop_.columns, task_size);
-    const auto sums_size = [&](const DensityArray& result) {
-      Index largest = 0;
-      for (int row = 0; row < rows; ++row) largest = std::max(largest, result.row_offsets[row]);
-      return largest + (columns - 1) * result.column_stride + 1;
+    const int last_row = (task_size - 1) / loop_.columns, last_column = (task_size - 1) % loop_.columns;
+    const auto sums_size = [&](const DensityArray& result) {  // the last term belongs to the last sum
+      return result.row_offsets[last_row] + last_column * result.column_stride + 1;
     };
     for_summed([&](int r, const DensityArray& result) { fill(sums_[r], sizes_[r] = sums_size(result), 0); });
 

@@ -28,7 +28,7 @@ DensityLoop::DensityLoop(const Description& description) {
   splits = std::max<Index>(std::min(kTasks / kept_tiles, summed_tiles / kTilesPerTask), 1);
 
   const auto describe = [&](int position, int argument, int dtype, const Strides& strides) {
-    DensityArray array{position, argument, Dtype(dtype), {}, {}, strides[last], false, false, false};
+    DensityArray array{position, argument, Dtype(dtype), {}, {}, strides[last], false, false, false, true};
     array.steps.assign(strides.begin(), strides.begin() + split + 1);
     array.steps[split] *= block;
     array.dense = strides[last] == 1;
@@ -41,6 +41,7 @@ DensityLoop::DensityLoop(const Description& description) {
       array.row_offsets.push_back(offset);
       array.dense &= offset == row * columns;
       array.constant &= offset == 0;
+      array.row_by_row &= offset == row;
     }
     return array;
   };

@@ -20,9 +20,10 @@ struct DensityArray {
   std::vector<Index> steps;        // from one tile to the next, along each axis up to the split one
   std::vector<Index> row_offsets;  // within a tile
   Index column_stride;
-  bool dense;     // a tile is contiguous
-  bool constant;  // a tile is a single element, repeated
-  bool summed;    // some axis has stride 0
+  bool dense;       // a tile is contiguous
+  bool constant;    // a tile is a single element, repeated
+  bool summed;      // some axis has stride 0
+  bool row_by_row;  // row r of a tile has offset r
 };
 
 struct DensityLoop {

@@ -71,6 +71,24 @@ Order inspect(const Index* ancestors, Index size, Index count, int threads) {
   return {valid, sorted};
 }
 
+// The tail goes in pieces of fixed sizes, which unlike masked stores can be read back at once.
+template <class T, int Lanes = kLanes<T>>
+PRL_INLINE void add(T* to, const T* from, Index width) {
+  const auto add_piece = [&]() PRL_BODY {
+    std::conditional_t<Lanes == 1, T, Vector<T, Lanes>> sum, term;
+    std::memcpy(&sum, to, sizeof sum), std::memcpy(&term, from, sizeof term);
+    sum += term;
+    std::memcpy(to, &sum, sizeof sum);
+    to += Lanes, from += Lanes;
+  };
+  if constexpr (Lanes == kLanes<T>) {
+    for (; width >= Lanes; width -= Lanes) add_piece();
+  } else if (width & Lanes) {
+    add_piece();
+  }
+  if constexpr (Lanes > 1) add<T, Lanes / 2>(to, from, width);
+}
+
 // Sums the gradients of one row's slots into their ancestors. Every sum has a fixed order, and takes at
 // most kChunk terms in single precision.
 template <class T>
@@ -107,24 +125,6 @@ class Scatter {
       if (width_ == stride_) return fill(sums + (from + begin) * stride_, (end - begin) * width_, 0);
       for (Index k = from + begin; k < from + end; ++k) fill(sums + k * stride_, width_, 0);
     });
-  }
-
-  // The tail goes in pieces of fixed sizes, which unlike masked stores can be read back at once.
-  template <int Lanes = kLanes<T>>
-  PRL_INLINE static void add(T* to, const T* from, Index width) {
-    const auto add_piece = [&]() PRL_BODY {
-      std::conditional_t<Lanes == 1, T, Vector<T, Lanes>> sum, term;
-      std::memcpy(&sum, to, sizeof sum), std::memcpy(&term, from, sizeof term);
-      sum += term;
-      std::memcpy(to, &sum, sizeof sum);
-      to += Lanes, from += Lanes;
-    };
-    if constexpr (Lanes == kLanes<T>) {
-      for (; width >= Lanes; width -= Lanes) add_piece();
-    } else if (width & Lanes) {
-      add_piece();
-    }
-    if constexpr (Lanes > 1) add<Lanes / 2>(to, from, width);
   }
 
   template <class Slot>
@@ -238,19 +238,29 @@ class Scatter {
     }
   }
 
-  // For narrow particles, one random access each beats the three of a sort.
+  // For narrow particles, one random access each beats the three of a sort. Each thread owns a range of
+  // particles, and picks the slots that belong to them out of all.
   void add_in_double(const T* grads, const Index* ancestors, T* sums) {
-    const Index width = width_, stride = stride_;
+    const Index width = width_, slots = slots_;
     double* const totals = doubles_.reserve(count_ * width);
-    for_ranges(count_ * width, 1, threads_,
-               [&](Index begin, Index end) { fill(totals + begin, end - begin, 0); });
-    for (Index j = 0; j < slots_; ++j) {
-      double* total = totals + ancestors[j] * width;
-      total[0] += grads[j * stride];
-      for (Index i = 1; i < width; ++i) total[i] += grads[j * stride + i];
-    }
-    for_ranges(count_ * width, 1, threads_,
-               [&](Index begin, Index end) { std::copy(totals + begin, totals + end, sums + begin); });
+    for_ranges(count_, width * (1 + slots / count_), threads_, [=](Index begin, Index end) {
+      fill(totals + begin * width, (end - begin) * width, 0);
+      for (Index first = 0; first < slots; first += kChunk) {
+        Index own[kChunk], size = 0;
+        for (Index j = first; j < std::min(first + kChunk, slots); ++j) {
+          own[size] = j;
+          size += in_range(ancestors[j] - begin, end - begin);
+        }
+        for (Index i = 0; i < size; ++i) {
+          if (i + 16 < size) __builtin_prefetch(totals + ancestors[own[i + 16]] * width);
+          double* total = totals + ancestors[own[i]] * width;
+          const T* grad = grads + own[i] * width;
+          total[0] += grad[0];
+          for (Index c = 1; c < width; ++c) total[scalar(c)] += grad[c];
+        }
+      }
+      std::copy(totals + begin * width, totals + end * width, sums + begin * width);
+    });
   }
 
   // A stable counting sort: the sorted ancestors, and the slot that each came from.
@@ -279,11 +289,23 @@ class Scatter {
 template <class T>
 bool scatter_leaf(Index rows, Index count, Index num_samples, Index width, const T* grads,
                   const Index* ancestors, T* sums, int threads) {
+  std::atomic<bool> valid = true;
+  if (std::max({count, num_samples, width}) <= 16) {  // choosing a method would take longer than the row
+    for_ranges(rows, 4 * num_samples + count, threads, [=, &valid](Index begin, Index end) {
+      fill(sums + begin * count * width, (end - begin) * count * width, 0);
+      for (Index r = begin; r < end; ++r) {
+        for (Index j = r * num_samples; j < (r + 1) * num_samples; ++j) {
+          if (!in_range(ancestors[j], count)) return void(valid = false);
+          add(sums + (r * count + ancestors[j]) * width, grads + j * width, width);
+        }
+      }
+    });
+    return valid;
+  }
   // Very wide particles are cut into bands of columns, which threads share as they do rows.
   constexpr Index kBand = 4096;
   const Index bands = std::max<Index>(width / kBand, 1), band = width / bands;
   const Index cycles = 40 + num_samples * 3 + (count + num_samples) * band / 8;
-  std::atomic<bool> valid = true;
   for_rows(rows * bands, cycles, threads, [&](Index begin, Index end, int row_threads) {
     Scatter<T> scatter(count, num_samples, width, row_threads);
     for (Index task = begin; task < end; ++task) {

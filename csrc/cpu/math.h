@@ -24,6 +24,10 @@ constexpr Choice by_precision(Choice single, Choice wide) {
   return sizeof(T) == 4 ? single : wide;
 }
 
+// Weights below exp(kNegligible) of the largest change no sum, and their squares would be subnormal.
+template <class T>
+constexpr T kNegligible = by_precision<T>(-43, -353);
+
 constexpr double kLn2 = 0.693147180559945309417;
 
 constexpr double inverse_factorial(int n) { return n == 0 ? 1 : inverse_factorial(n - 1) / n; }

@@ -1,11 +1,21 @@
 #include "cpu/kernels.h"
 #include "cpu/row.h"
+#include "cpu/short_rows.h"
 
 namespace prl::PRL_ISA {
 namespace {
 
 template <class T>
 void forward(Index rows, Index count, const T* log_weights, T* normalized, T* log_sum, T* ess, int threads) {
+  if (count <= kShort) {
+    return for_groups(rows, count, 4, threads, [=](Group group) {
+      const ShortRows weighed(group, log_weights, count);
+      const Doubles log_total = weighed.log_total();
+      group.write(log_sum, weighed.top + log_total);
+      group.write(ess, weighed.ess());
+      group.write(normalized, count, [&](int k) PRL_BODY { return weighed.normalized(k, log_total); });
+    });
+  }
   for_rows(rows, 60 + count * 3 / 4, threads, [=](Index begin, Index end, int row_threads) {
     Row<T> row(count);
     for (Index r = begin; r < end; ++r) {
@@ -50,8 +60,8 @@ struct Backward {
     }
 
     const T from_log_sum = grad_log_sum ? grad_log_sum[r] : 0;
-    const WeightGradient terms =
-        weight_gradient(upstream_sum, from_log_sum, grad_ess ? grad_ess[r] : 0, ess[r]);
+    const auto terms =
+        weight_gradient<double>(upstream_sum, from_log_sum, grad_ess ? grad_ess[r] : 0, ess[r]);
     if (old_out) old.weigh(log_weights + first, threads);
     sums.for_tiles(0.5, threads, [&](Index t) {
       const Index begin = first + t * kTile;
@@ -74,7 +84,35 @@ struct Backward {
     });
   }
 
+  void run_group(Group group, int count) const {
+    Columns<> values, upstream, indirect;
+    group.read(normalized, count, values.data());
+    group.read(grad_normalized, count, upstream.data());
+    group.read(routed, count, indirect.data());
+    const Doubles skipped = group.read(skip), row_ess = group.read(ess),
+                  from_log_sum = group.read(grad_log_sum);
+    Doubles sum{};
+    for (int k = 0; k < count; ++k) {
+      upstream[k] = skipped == 0 ? upstream[k] + indirect[k] : upstream[k];
+      sum = values[k] == -kInfinity<double> ? sum : sum + upstream[k];
+    }
+    const auto terms = weight_gradient(sum, from_log_sum, group.read(grad_ess), row_ess);
+    group.write(grad, count, [&](int k) PRL_BODY {
+      const Doubles weight = exp(values[k]),
+                    result = upstream[k] + weight * (terms.linear + terms.quadratic * weight);
+      return upstream[k] = values[k] == -kInfinity<double> ? Doubles{} : result;
+    });
+    if (!grad_log_weights) return;
+    const ShortRows old(group, log_weights, count);
+    const Doubles factor = row_ess == 0 ? Doubles{} : from_log_sum / old.total;
+    group.write(grad_log_weights, count, [&](int k) PRL_BODY {
+      return old.values[k] == -kInfinity<double> ? Doubles{} : upstream[k] - factor * old.weights[k];
+    });
+  }
+
   void run(Index rows, Index count, int threads) const {
+    if (count <= kShort)
+      return for_groups(rows, count, 5, threads, [&](Group group) { run_group(group, count); });
     for_rows(rows, 40 + count * 3 / 4, threads, [&](Index begin, Index end, int row_threads) {
       Tiling sums(count);
       Row<T> old(count);

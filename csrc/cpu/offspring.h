@@ -6,8 +6,6 @@
 
 namespace prl::PRL_ISA {
 
-constexpr int kDoubles = kLanes<double>;
-
 // Lays the tiles' masses end to end over [0, span].
 PRL_INLINE void stretch_tiles(Tiling& tiling, double span) {
   tiling.tile[0].start = 0;

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "common/random.h"
+#include "cpu/short_rows.h"
 
 namespace prl::PRL_ISA {
 
@@ -147,7 +148,7 @@ void Resampler<T>::sorted(Row<T>& row, const Uniforms& uniforms, Index* ancestor
             alignas(64) float values[kTile];
             spacings.tile[p].sum = draw_spacings(uniforms.state, p, spacings.size(p), values);
             for_positions(spacings, p, values, [&](int j, Doubles probe) PRL_BODY {
-              store(probes + j, min(probe, splat(1 - 0x1p-53)));
+              store(probes + j, min(probe, splat(kBelowOne)));
             });
           }
           Index* out = ancestors + p * kTile;
@@ -306,8 +307,23 @@ Index resample(bool wide, Index rows, Index count, Index num_samples, int method
                Address log_weights, Address ancestors, int threads) {
   Index first_bad = rows;
   std::mutex mutex;
+  const auto report = [&](Index bad_row) {
+    const std::lock_guard lock(mutex);
+    first_bad = std::min(first_bad, bad_row);
+  };
   with_precision(wide, [&](auto zero) {
     using T = decltype(zero);
+    if (std::max(count, num_samples) <= kShort) {
+      return for_groups(rows, count, 8, threads, [&](Group group) {
+        const ShortRows weighed(group, at<T>(log_weights), count);
+        const Indices good = weighed.total > 0;
+        weighed.resample(group, good, num_samples, Method(method), draw, at<Index>(ancestors));
+        if (sum_lanes(good) == -kDoubles) return;
+        group.for_lanes([&](int i) {
+          if (!good[i]) report(group.first + i);
+        });
+      });
+    }
     for_rows(rows, Resampler<T>::cycles(count, num_samples), threads,
              [&](Index begin, Index end, int row_threads) {
                Row<T> row(count);
@@ -319,8 +335,7 @@ Index resample(bool wide, Index rows, Index count, Index num_samples, int method
                    resampler(row, r, out);
                  } else {
                    write_identity(count, num_samples, out, row_threads);
-                   const std::lock_guard lock(mutex);
-                   first_bad = std::min(first_bad, r);
+                   report(r);
                  }
                }
              });

@@ -113,7 +113,7 @@ class Row : public Tiling {
     const T* values = values_ + t * kTile;
     const T tile_top = tile[t].top;
     for_vectors<T>(size(t), [&](Index i, auto lanes) PRL_BODY {
-      store(buffer + i, exp(load(values + i, lanes, -kInfinity<T>) - tile_top, kNegligible));
+      store(buffer + i, exp(load(values + i, lanes, -kInfinity<T>) - tile_top, kNegligible<T>));
     });
     return buffer;
   }
@@ -132,9 +132,6 @@ class Row : public Tiling {
   }
 
  private:
-  // Smaller weights change no sum, and their squares would be subnormal.
-  static constexpr T kNegligible = by_precision<T>(-43, -353);
-
   PRL_INLINE void weigh_tile(Index t, double tile_base) {
     constexpr int kBlock =
         16 * kLanes<T>;  // sums on two levels stay well within the 2^-18 of the count bound
@@ -148,7 +145,8 @@ class Row : public Tiling {
       Vector<T> block_sum{}, block_squares{};
       for_vectors<T>(std::min(kBlock, n - begin), [&](Index i, auto lanes) PRL_BODY {
         __builtin_prefetch(values + begin + i + kTile);  // memory would otherwise idle during this pass
-        const Vector<T> weight = exp(load(values + begin + i, lanes, -kInfinity<T>) - tile_top, kNegligible);
+        const Vector<T> weight =
+            exp(load(values + begin + i, lanes, -kInfinity<T>) - tile_top, kNegligible<T>);
         if (keep) store(weights_ + begin + i, weight);
         block_sum += weight;
         block_squares += weight * weight;

@@ -44,6 +44,8 @@ using Vector = typename VectorType<T, Lanes>::type;
 template <class V>
 using Lane = std::decay_t<decltype(std::declval<V>()[0])>;
 
+constexpr int kDoubles = kLanes<double>;
+
 using Floats = Vector<float>;
 using Doubles = Vector<double>;
 using Int32s = Vector<std::int32_t>;
@@ -142,9 +144,9 @@ PRL_INLINE Vector<T> load_as(const From* from) {
 #endif
 }
 
-// Stores doubles as narrower elements; integers are truncated.
-template <class T>
-PRL_INLINE void store_as(T* to, Doubles values) {
+// Stores 64-bit lanes as elements of another type; integers are truncated.
+template <class T, class V>
+PRL_INLINE void store_as(T* to, V values) {
   const auto narrow = __builtin_convertvector(values, Vector<T, kLanes<double>>);
   std::memcpy(to, &narrow, sizeof narrow);
 }
