@@ -1,0 +1,131 @@
+"""What is particular to the `cpu` back end: its build, threads, processes and memory."""
+
+import io
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from oracles import INF, NAN, close, gradients, leaves, log_weights
+from torch.utils.data import DataLoader
+
+import particlerl as prl
+
+
+def python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_the_import_is_light_and_the_instruction_set_can_be_chosen():
+    code = """
+import runpy, sys, particlerl
+heavy = {"gymnasium", "ale_py", "tyro", "triton", "matplotlib", "scipy", "torch._dynamo"}
+print(sorted(heavy & set(sys.modules)))
+runpy.run_module("particlerl.info", run_name="__main__")
+"""
+    imported, *info = python(
+        code, PARTICLERL_ISA="baseline", PARTICLERL_BACKEND="reference"
+    ).stdout.splitlines()
+    assert imported == "[]"
+    words = [line.split() for line in info]
+    assert ["forced", "back", "end", "reference"] in words
+    assert ["instruction", "set", "baseline"] in [line[:3] for line in words]
+
+
+def test_a_missing_extension_says_how_to_build_it():
+    result = python("import sys; sys.modules['particlerl._cpu'] = None; import particlerl")
+    assert "pip install -e ." in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("method", prl.METHODS)
+@pytest.mark.parametrize("count", [2, 5, 6, 7, 10, 11, 18, 19])
+def test_many_short_rows_match_the_reference(on, method, count):
+    log_w, increments = log_weights("half_dead", 21, count), torch.randn(21, count)
+    log_w[3], increments[9], log_w[20, 0] = -INF, -INF, NAN
+    inputs = leaves(on(torch.randn(21, count, 2)), on(log_w), on(increments))
+    uniforms = on(torch.rand(21) if method == "systematic" else torch.rand(21, count))
+    options = {"method": method, "uniforms": uniforms, "ess_threshold": on(torch.rand(21))}
+    actual = prl.step(*inputs, **options)
+    with prl.use_backend("reference"):
+        expected = prl.step(*inputs, **options)
+    for a, b in zip(*[(*out, *gradients(out[:5], inputs)) for out in (actual, expected)], strict=True):
+        close(a[:20], b[:20], torch.float32)
+
+
+def filter_step(seed):
+    generator = torch.Generator().manual_seed(seed)
+    inputs = leaves(*torch.randn(2, 300_000, generator=generator))
+    increments = prl.normal_log_prob(1.0, inputs[0], 0.5, event_dims=0)
+    out = prl.step(*inputs, increments, method=prl.METHODS[seed % 5], generator=generator)
+    return out.ancestors, *torch.autograd.grad(out.particles.sum() + out.log_evidence, inputs)
+
+
+def all_equal(actual, expected):
+    return all(a.equal(b) for row in zip(actual, expected, strict=True) for a, b in zip(*row, strict=True))
+
+
+def test_several_python_threads():
+    with ThreadPoolExecutor(4) as pool:
+        assert all_equal(pool.map(filter_step, range(12)), map(filter_step, range(12)))
+
+
+def test_a_forced_back_end_stays_in_its_thread():
+    with prl.use_backend("reference"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(prl.ops.backends.forced).result() != "reference"
+
+
+def large_ancestors(seed):
+    return (prl.resample(LARGE, generator=torch.Generator().manual_seed(seed)),)
+
+
+LARGE = torch.linspace(-3, 3, 300_000)
+
+
+@pytest.fixture
+def threads_started():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield [large_ancestors(seed) for seed in range(3)]
+    torch.set_num_threads(before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_data_loader_workers(threads_started):
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 300}
+    assert all_equal(DataLoader(range(3), None, collate_fn=large_ancestors, **options), threads_started)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_plain_fork_that_keeps_its_thread_count(threads_started):
+    def child():
+        os._exit(0 if (large_ancestors(0)[0].numpy() == threads_started[0][0].numpy()).all() else 1)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(300)
+    assert process.exitcode == 0
+
+
+def test_recycled_memory_is_never_shared_with_a_live_result():
+    kept = prl.normalize(LARGE).log_weights[5:].numpy()
+    expected = kept.copy()
+    for _ in range(3):
+        prl.normalize(-LARGE)
+    assert (kept == expected).all()
+
+
+def test_large_results_are_ordinary_tensors():
+    (x,) = leaves(LARGE)
+    gathered = prl.gather(x, torch.arange(len(x)))
+    gathered *= 2
+    gathered.sum().backward()
+    torch.save([gathered.detach(), x.grad], file := io.BytesIO())
+    file.seek(0)
+    assert all_equal([torch.load(file, weights_only=True)], [[2 * LARGE, torch.full_like(x, 2)]])
+    with torch.inference_mode():
+        assert prl.normalize(LARGE).log_weights.is_inference()
