@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from particlerl.beliefs.layers import RELU_GAIN, OverTime, dense, orthogonal
+from particlerl.beliefs.layers import RELU_GAIN, OverTime, activation, dense, linear, orthogonal
 from particlerl.config import Config
 from particlerl.inputs import Inputs
 from particlerl.spaces import Spaces
@@ -48,11 +48,11 @@ class InputEncoder(nn.Module):
             self.observation[key] = _image_encoder(part.image_shape, norm)
             self.size += torch.Size(feature_maps(part.image_shape)[-1]).numel()
         if spaces.vector_size:
-            layers = [*dense(spaces.vector_size, width, norm), *dense(width, width, norm)]
+            layers = [*_input_layer(spaces.vector_size, width, norm), *dense(width, width, norm)]
             self.observation["vector"] = OverTime(*layers)
             self.size += width
         self.action_features = ActionFeatures(spaces)
-        self.action = OverTime(*dense(spaces.action.size, config.action_layer_size, norm))
+        self.action = OverTime(*_input_layer(spaces.action.size, config.action_layer_size, norm))
         self.reward = None
         if config.reward_in_filter:
             # torch's own initialisation spreads the kinks over the reward's range; zero biases would not.
@@ -87,6 +87,12 @@ class ActionFeatures(nn.Module):
         if self.part.kind == "categorical":
             return action.new_zeros(*action.shape[:-1], self.part.size).scatter_(-1, action + self.offsets, 1)
         return action.clamp(-self.limit, self.limit)
+
+
+def _input_layer(inputs: int, outputs: int, batch_norm: bool) -> list[nn.Module]:
+    """An orthogonal matrix keeps a vector's length, so widening a few inputs would leave each unit faint."""
+    widening = 1.0 if batch_norm else max(1.0, outputs / inputs) ** 0.5
+    return [linear(inputs, outputs, RELU_GAIN * widening), *activation(outputs, batch_norm)]
 
 
 def _image_encoder(shape: tuple[int, ...], batch_norm: bool) -> nn.Module:
