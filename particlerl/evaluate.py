@@ -35,17 +35,22 @@ class Moment(NamedTuple):
 
 @contextmanager
 def trial(
-    agent: Agent, num_envs: int, seed: int, env: EnvSource | None = None, **changes: Any
+    agent: Agent,
+    num_envs: int,
+    seed: int,
+    env: EnvSource | None = None,
+    flicker: float | None = None,
+    render: bool = False,
 ) -> Iterator[Stream]:
     """The agent's task with seeds that training never uses, and frozen normalisers.
 
-    `changes` are arguments of `make_envs`. The caller's random state is restored afterwards.
+    The caller's random state is restored afterwards.
     """
     if seed < 0:
         raise UsageError(f"--seed must be at least 0, not {seed}")
     device = agent.network.device
     with (
-        closing(envs_for(agent.config, num_envs, env, **changes)) as envs,
+        closing(envs_for(agent.config, num_envs, env, flicker, render)) as envs,
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         torch.no_grad(),
     ):
@@ -84,7 +89,7 @@ def evaluate(
     num_envs = min(episodes, MAX_ENVS)
     owed = np.bincount(np.arange(episodes) % num_envs)
     played: list[Episode] = []
-    with trial(agent, num_envs, seed, env, **({} if flicker is None else {"flicker": flicker})) as stream:
+    with trial(agent, num_envs, seed, env, flicker) as stream:
         level = getattr(stream.envs, "probability", 0.0)
         moments = play(agent, stream, greedy)
         while owed.any():
@@ -116,9 +121,8 @@ def record(
     """Write one episode, or its first 2,000 steps, as an animated .gif, .png or .webp."""
     if Path(path).suffix.lower() not in (".gif", ".png", ".webp"):
         raise UsageError(f"a video's name must end in .gif, .png or .webp, not {path}")
-    changes = {} if flicker is None else {"flicker": flicker}
     frames: list[Image.Image] = []
-    with trial(agent, 1, seed, env, render_mode="rgb_array", **changes) as stream:
+    with trial(agent, 1, seed, env, flicker, render=True) as stream:
         for _ in play(agent, stream, greedy):
             if stream.episodes or len(frames) == MAX_VIDEO_STEPS:
                 break

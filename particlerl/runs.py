@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from particlerl.config import Config, UsageError
 
 # Raise it with any change to the fields of Config or the keys of a checkpoint, and convert older
-# folders in `_check_format`'s callers: they must keep opening.
+# folders as they are read: tests/rl/format-1 must keep opening.
 FORMAT = 1
 
 

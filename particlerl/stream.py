@@ -67,7 +67,7 @@ class Stream:
         seen = ~info["blank"] if self.config.flicker_rewards and "blank" in info else np.ones_like(ended)
         final = None
         if truncated.any():
-            last = self._with_final(observation, info, ended)
+            last = self._with_final(observation, info, ended & truncated)
             final = self.preprocess(last, action, reward, seen, np.zeros_like(ended))
         if restarted.any():
             observation, _ = self.envs.reset(options={"reset_mask": restarted})
@@ -88,10 +88,10 @@ class Stream:
         over = ended | restarted
         self._total[over] = self._discounted[over] = self._length[over] = 0
 
-    def _with_final(self, observation: Any, info: dict[str, Any], ended: np.ndarray) -> Any:
-        """The batch of observations, with the last one of its episode in each row that ended."""
+    def _with_final(self, observation: Any, info: dict[str, Any], replaced: np.ndarray) -> Any:
+        """The batch of observations, with the last one of its episode in each `replaced` row."""
         rows = iterate(self.envs.observation_space, observation)
-        last = [info["final_obs"][i] if ended[i] else row for i, row in enumerate(rows)]
+        last = [info["final_obs"][i] if replaced[i] else row for i, row in enumerate(rows)]
         space = self.envs.single_observation_space
         batch: Any = create_empty_array(space, len(last))
         return concatenate(space, last, batch)

@@ -1,10 +1,10 @@
 """Train an agent: `python -m particlerl.train`, or `train(...)` from Python."""
 
+import inspect
 import re
 import signal
 import statistics
 import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -109,14 +109,7 @@ class Trainer:
                 bar.update(min(self.step, config.steps) - bar.n)
 
                 if self.step - logged_step >= config.log_steps or self.step >= config.steps:
-                    log(
-                        {
-                            "step": self.step,
-                            "seconds": self.seconds,
-                            "cpu_seconds": self.cpu_seconds,
-                            **metrics,
-                        }
-                    )
+                    log(self._clock() | metrics)
                     logged_step = self.step
                 if self.seconds - saved_at >= config.checkpoint_seconds:
                     run.write_checkpoint(self.state_dict())
@@ -125,6 +118,9 @@ class Trainer:
         if signals:
             tqdm.write(f"saved at step {self.step}; continue with --resume --out {run.path}", sys.stderr)
             raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+
+    def _clock(self) -> dict[str, float]:
+        return {"step": self.step, "seconds": self.seconds, "cpu_seconds": self.cpu_seconds}
 
     def state_dict(self) -> dict[str, Any]:
         device = self.agent.network.device
@@ -135,9 +131,7 @@ class Trainer:
             "agent": self.agent.state_dict(),
             "learner": self.learner.state_dict(),
             "random": random,
-            "step": self.step,
-            "seconds": self.seconds,
-            "cpu_seconds": self.cpu_seconds,
+            **self._clock(),
             "returns": list(self.returns),
         }
 
@@ -196,10 +190,18 @@ def _continued(saved: Config, settings: dict[str, Any]) -> Config:
     return config
 
 
-def _new_folder(config: Config) -> str:
+def _new_folder(config: Config) -> Path:
+    """Creating it claims it, so runs that start together get different folders."""
     task = re.sub(r"[^\w-]", "", re.split("[/:]", config.env)[-1])
     Path("runs").mkdir(exist_ok=True)
-    return tempfile.mkdtemp(prefix=f"{config.agent}-{task}-seed{config.seed}-", dir="runs")
+    number = 1
+    while True:
+        folder = Path("runs", f"{config.agent}-{task}-{number}")
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            number += 1
 
 
 @dataclass(frozen=True)
@@ -213,7 +215,9 @@ class _Command(Config):
 
 
 def main(args: list[str]) -> None:
-    command = tyro.cli(_Command, args=args, prog="python -m particlerl.train", description=Config.__doc__)
+    command = tyro.cli(
+        _Command, args=args, prog="python -m particlerl.train", description=inspect.getdoc(Config)
+    )
     # A flag that was left out must not override a preset or a saved run with the default shown in --help.
     typed = {word.partition("=")[0].replace("_", "-").replace("--no-", "--") for word in args}
     with plain_errors():

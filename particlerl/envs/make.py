@@ -23,43 +23,50 @@ UNREGISTERED = "<python>"  # stands in config.json for an environment that was p
 def make_envs(
     env: EnvSource,
     num_envs: int,
+    kwargs: dict[str, Any] | None = None,
     *,
     flicker: float | None = None,
     episode_limit: int | None = None,
-    **kwargs: Any,
 ) -> VectorEnv:
     """`num_envs` copies that reset in the step that ends an episode. `kwargs` go to the environment.
 
     Every Atari id gives `particlerl.envs.atari.Atari`. `flicker` and `episode_limit` replace the
     environment's own; a task without a limit is truncated after 2,000 steps.
     """
+    kwargs = kwargs or {}
+    envs: VectorEnv
     try:
         spec = _find_spec(env) if isinstance(env, str) else None
         if spec and is_atari(env):
-            settings = {**spec.kwargs, **kwargs}
+            settings = {name: value for name, value in spec.kwargs.items() if name != "frameskip"} | kwargs
             own_flicker = settings.pop("flicker", None)
             flicker = own_flicker if flicker is None else flicker
-            if "frameskip" not in kwargs:
-                settings.pop("frameskip", None)
-            envs: VectorEnv = Atari(num_envs=num_envs, max_episode_steps=episode_limit, **settings)
+            envs = Atari(num_envs=num_envs, max_episode_steps=episode_limit, **settings)
         elif spec and spec.namespace == "particlerl" and spec.vector_entry_point:
             limit = episode_limit or spec.max_episode_steps
             envs = gymnasium.make_vec(spec, num_envs, **{"max_episode_steps": limit, **kwargs})
         else:
-            make = (
-                partial(gymnasium.make, env, max_episode_steps=episode_limit) if isinstance(env, str) else env
-            )
-            one = partial(_limited, partial(make, **kwargs), episode_limit)
-            envs = SyncVectorEnv([one] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+            envs = _copies(env, num_envs, kwargs, episode_limit)
     except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
         raise UsageError(f"cannot make the environment {env}: {error}") from error
     return Flicker(envs, flicker) if flicker else envs
 
 
-def envs_for(config: Config, num_envs: int, env: EnvSource | None = None, **changes: Any) -> VectorEnv:
-    """The environments of a run. `env` stands in for its id, and `changes` for arguments of `make_envs`."""
-    settings = {"flicker": config.flicker, "episode_limit": config.episode_limit, **config.env_kwargs}
-    return make_envs(env or config.env, num_envs, **settings | changes)
+def envs_for(
+    config: Config,
+    num_envs: int,
+    env: EnvSource | None = None,
+    flicker: float | None = None,
+    render: bool = False,
+) -> VectorEnv:
+    """The environments of a run. `env` and `flicker` replace its own."""
+    return make_envs(
+        env or config.env,
+        num_envs,
+        config.env_kwargs | ({"render_mode": "rgb_array"} if render else {}),
+        flicker=config.flicker if flicker is None else flicker,
+        episode_limit=config.episode_limit,
+    )
 
 
 def spaces_of(envs: VectorEnv) -> Spaces:
@@ -80,8 +87,16 @@ def _find_spec(env: str) -> EnvSpec:
     return gymnasium.spec(name)
 
 
-def _limited(make: Callable[[], gymnasium.Env], limit: int | None) -> gymnasium.Env:
-    env = make()
-    if limit is None and env.has_wrapper_attr("_max_episode_steps"):
-        return env
-    return TimeLimit(env, limit or DEFAULT_EPISODE_LIMIT)
+def _copies(env: EnvSource, num_envs: int, kwargs: dict[str, Any], limit: int | None) -> VectorEnv:
+    make = partial(gymnasium.make, env, max_episode_steps=limit) if isinstance(env, str) else env
+
+    def make_one() -> gymnasium.Env:
+        one = make(**kwargs)
+        if limit is None and one.has_wrapper_attr("_max_episode_steps"):
+            return one
+        return TimeLimit(one, limit or DEFAULT_EPISODE_LIMIT)
+
+    envs = SyncVectorEnv([make_one] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+    if len({id(one.unwrapped) for one in envs.envs}) < num_envs:
+        raise ValueError("it returns the same object each time, and must make a new one")
+    return envs

@@ -1,10 +1,12 @@
 """The on-policy learner: A2C or PPO, with the SMC bound and the KL from a prior policy."""
 
+import math
 from collections import deque
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 from torch.utils._pytree import tree_map
 
 from particlerl.beliefs import Tensors
@@ -59,14 +61,10 @@ def losses(network: ActorCritic, rollout: Rollout, config: Config) -> Tensors:
     terms = {
         "policy_loss": -gain.mean(),
         "value_loss": ((rollout.target - output.value) / network.value.std).square().mean(),
+        "entropy": output.policy.entropy().mean(),
     }
-    with torch.set_grad_enabled(config.entropy_coef > 0 or config.prior == "uniform"):
-        terms["entropy"] = output.policy.entropy().mean()
-    loss = (
-        terms["policy_loss"]
-        + config.value_coef * terms["value_loss"]
-        - config.entropy_coef * terms["entropy"]
-    )
+    loss = terms["policy_loss"] + config.value_coef * terms["value_loss"]
+    loss = loss - config.entropy_coef * terms["entropy"]
     if config.prior == "tracking":
         terms["kl"] = output.policy.kl(network.prior_policy(output)).mean()
         loss = loss + config.kl_coef * terms["kl"]
@@ -87,6 +85,7 @@ class ActorCriticLearner:
     def __init__(self, network: ActorCritic, config: Config) -> None:
         self.network, self.config = network, config
         self.optimizers = make_optimizers(network, config)
+        self._parameters = list(network.parameters())
         self._state = network.initial_state(config.num_envs)
         self._window: deque[tuple[Tensors, Inputs, Tensors]] = deque(maxlen=config.history + config.rollout)
 
@@ -101,23 +100,14 @@ class ActorCriticLearner:
             self.network.value.rescale(rollout.target)
             centred = rollout.advantage - rollout.advantage.mean()
             rollout = rollout._replace(advantage=centred / centred.square().mean().sqrt().clamp_min(1e-20))
-        records = [
-            self.update(rollout.select(envs))
-            for _ in range(config.epochs)
-            for envs in torch.randperm(config.num_envs, device=self.network.device).tensor_split(
-                config.minibatches
-            )
-        ]
-        # The only wait for the device in an update.
-        table = torch.stack([torch.stack(list(record.values())) for record in records]).cpu()
-        for row in table:
-            if broken := [
-                f"{name} is {x}" for name, x in zip(records[0], row, strict=True) if not x.isfinite()
-            ]:
-                raise FloatingPointError(f"the update is not finite: {', '.join(broken)}")
-        return dict(zip(records[0], table.mean(0).tolist(), strict=True))
+        records = []
+        for _ in range(config.epochs):
+            order = torch.randperm(config.num_envs, device=self.network.device)
+            records += [self.update(rollout.select(envs)) for envs in order.tensor_split(config.minibatches)]
+        return _finite_means(records)
 
     def collect(self, stream: Stream) -> Rollout:
+        """Act for `config.rollout` steps, and estimate advantages."""
         network, config = self.network, self.config
         steps = []
         with torch.inference_mode():
@@ -128,18 +118,10 @@ class ActorCriticLearner:
                 action = output.policy.sample()
                 reward, terminated, truncated, final = stream.step(action[0])
                 if final is not None:  # a truncated episode would have gone on
-                    reward = (
-                        reward + config.discount * truncated * network.step(final, self._state)[0].value[0]
-                    )
-                steps.append(
-                    (
-                        action[0],
-                        output.policy.log_prob(action)[0],
-                        output.value[0],
-                        reward,
-                        terminated | truncated,
-                    )
-                )
+                    ending, _ = network.step(final, self._state)
+                    reward = reward + config.discount * truncated * ending.value[0]
+                log_prob = output.policy.log_prob(action)
+                steps.append((action[0], log_prob[0], output.value[0], reward, terminated | truncated))
             last_value = network.step(stream.inputs, self._state)[0].value
 
         action, log_prob, value, reward, ended = (torch.stack(column) for column in zip(*steps, strict=True))
@@ -157,10 +139,7 @@ class ActorCriticLearner:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         terms["loss"].backward()
-        parameters = [p for optimizer in self.optimizers for p in optimizer.param_groups[0]["params"]]
-        terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(
-            parameters, self.config.max_grad_norm, foreach=True
-        )
+        terms["grad_norm"] = clip_grad_norm_(self._parameters, self.config.max_grad_norm, foreach=True)
         for optimizer in self.optimizers:
             optimizer.step()
         self.network.update_prior()
@@ -172,3 +151,16 @@ class ActorCriticLearner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+
+
+def _finite_means(records: list[Tensors]) -> dict[str, float]:
+    """Each term's mean over the updates, or an error that names the first terms to break.
+
+    This is the only wait for the device while learning.
+    """
+    table = torch.stack([torch.stack(list(record.values())) for record in records]).cpu()
+    for row in table.tolist():
+        broken = [f"{name} is {x}" for name, x in zip(records[0], row, strict=True) if not math.isfinite(x)]
+        if broken:
+            raise FloatingPointError(f"the update is not finite: {', '.join(broken)}")
+    return dict(zip(records[0], table.mean(0).tolist(), strict=True))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import cache
 
 import gymnasium
 import numpy as np
@@ -21,7 +22,7 @@ def test_terrain_has_the_published_values():
 
 
 def test_hike_moves_observes_and_pays_as_defined():
-    envs = make_envs(HIKE, 20_000, noise=1.5, distractors=3)
+    envs = make_envs(HIKE, 20_000, {"noise": 1.5, "distractors": 3})
     _, info = envs.reset(seed=0)
     start = info["position"]
     np.testing.assert_allclose([start.mean(0), start.std(0)], [[-0.85] * 2, [0.1] * 2], atol=3e-3)
@@ -34,7 +35,7 @@ def test_hike_moves_observes_and_pays_as_defined():
 
 
 def test_hike_truncates_after_75_steps_and_resets_in_the_same_step():
-    envs = make_envs(HIKE, 50, noise=0)
+    envs = make_envs(HIKE, 50, {"noise": 0})
     envs.reset(seed=0)
     for step in range(1, 76):
         observation, _, terminated, truncated, info = envs.step(np.full((50, 2), 0.3))
@@ -108,7 +109,7 @@ def test_a_flickering_id_is_not_flickered_twice():
 
 @pytest.mark.parametrize(("limit", "length"), [(None, 2000), (7, 7)])
 def test_an_endless_task_gets_a_limit(limit, length):
-    envs = make_envs(Counter, 1, episode_limit=limit, length=None)
+    envs = make_envs(Counter, 1, {"length": None}, episode_limit=limit)
     envs.reset(seed=0)
     assert [envs.step([0])[3][0] for _ in range(length)] == [False] * (length - 1) + [True]
 
@@ -128,9 +129,10 @@ def test_staggering_puts_episodes_out_of_phase_and_scores_only_whole_ones():
         ("no_such_module:Task-v0", {}, "no_such_module"),
         (HIKE, {"nois": 1}, "nois"),
         (HIKE, {"noise": -1}, "noise"),
-        (lambda: Sampler(Discrete(2), Discrete(2)), {"flicker": 0.5}, "flicker needs Box"),
+        (lambda: Sampler(Discrete(2), Discrete(2)), {}, "flicker needs Box"),
+        (cache(Counter), {}, "same object"),
     ],
 )
 def test_a_bad_environment_is_refused_with_its_cause(env, kwargs, message):
     with pytest.raises(UsageError, match=message):
-        make_envs(env, 2, **kwargs)
+        make_envs(env, 2, kwargs, flicker=0.5)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from particlerl.agents import load
 from particlerl.config import UsageError, flag
+from particlerl.evaluate import evaluate
 from particlerl.learners import actor_critic
 from particlerl.runs import RunFolder
 from particlerl.train import main, train
@@ -145,10 +147,18 @@ def test_newer_and_damaged_files_are_refused_with_their_name(tmp_path):
         train(out=tmp_path, resume=True, steps=96)
 
 
+def test_a_folder_of_the_first_format_still_acts_and_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+    assert evaluate(folder, 100, greedy=True)["return_mean"] == 1
+    step = timeless(folder)[-1]["step"]
+    train(out=folder, resume=True, steps=step + 1, progress=False)
+    assert checkpoint(folder)["step"] > step
+
+
 def test_a_failed_save_leaves_the_old_checkpoint(tmp_path):
     run = RunFolder(tmp_path)
     run.write_checkpoint({"step": 1})
-    with pytest.raises(Exception, match="local|pickle"):  # noqa: RUF043
+    with pytest.raises(Exception, match=r"local|pickle"):
         run.write_checkpoint({"step": 2, "unsaveable": lambda: None})
     assert run.read_checkpoint()["step"] == 1
 
