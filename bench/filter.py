@@ -18,7 +18,7 @@ from torch.distributions import Normal
 
 from particlerl import smc
 
-DECAY, STEPS, CHUNK = 0.9, 32, 8
+DECAY, STEPS = 0.9, 32
 SHAPES = [(1, 100), (1, 1000), (1, 10_000), (1, 100_000), (1, 1_000_000), (256, 1000)]
 LOG_NORMALIZER = 0.5 * math.log(2 * math.pi)
 
@@ -34,10 +34,10 @@ def simulate(rows: int) -> np.ndarray:
     return np.array(series, dtype=np.float32)
 
 
-def kalman(series: np.ndarray) -> tuple[Any, Any]:
+def kalman(series: np.ndarray, decay: float = DECAY) -> tuple[Any, Any]:
     log_likelihood, mean, variance = 0.0, 0.0, 0.0
     for y in series.astype(np.float64):
-        mean, variance = DECAY * mean, DECAY**2 * variance + 1
+        mean, variance = decay * mean, decay**2 * variance + 1
         log_likelihood -= 0.5 * ((y - mean) ** 2 / (variance + 1) + math.log(variance + 1)) + LOG_NORMALIZER
         variance /= variance + 1
         mean = mean + variance * (y - mean)
@@ -60,20 +60,15 @@ class Model:
 def ours(series: np.ndarray, count: int, mode: str) -> Filter:
     observations = torch.from_numpy(series).squeeze(1)
     particle_filter = smc.ParticleFilter(Model(), count, batch_shape=observations.shape[1:])
-    run, chunks = particle_filter.run, [observations]
+
+    def run() -> tuple[Tensor, Tensor]:
+        state = particle_filter.run(observations).state
+        return state.log_likelihood, state.mean()
+
     torch.compiler.reset()
     if mode == "compiled update":
         particle_filter.update = torch.compile(particle_filter.update, fullgraph=True)
-    elif mode == "compiled chunks":
-        run, chunks = torch.compile(run, fullgraph=True), observations.split(CHUNK)
-
-    def call() -> tuple[Tensor, Tensor]:
-        state = None
-        for chunk in chunks:
-            state = run(chunk, state).state
-        return state.log_likelihood, state.mean()
-
-    return call
+    return torch.compile(run, fullgraph=True) if mode == "compiled run" else run
 
 
 def jax_filters(series: np.ndarray, count: int) -> dict[str, Filter]:
@@ -210,6 +205,7 @@ if __name__ == "__main__":
     cases = [
         (f"{mode}, {rows} × {count:,} particles", functools.partial(case, mode, rows, count))
         for rows, count in SHAPES
-        for mode in ("eager", "compiled update", "compiled chunks")
+        for mode in ("eager", "compiled update", "compiled run")
     ]
-    harness.run(cases, arguments)
+    with torch.inference_mode():
+        harness.run(cases, arguments)

@@ -19,9 +19,10 @@ from particlerl.ops.noise import randn
 from particlerl.ops.require import require
 
 
-def surely_none(flags: Tensor) -> bool:
-    """Whether no flag is set, if that can be read without waiting for a device or breaking a graph."""
-    return flags.is_cpu and not is_compiling() and not torch.func.debug_unwrap(flags).any()
+def surely_equal(first: Tensor, second: Tensor) -> bool:
+    """Whether they are equal, if that can be read without waiting for a device or breaking a graph."""
+    readable = first.is_cpu and not is_compiling() and not torch._C._are_functorch_transforms_active()
+    return readable and torch.equal(first, second)
 
 
 def draw(distribution: Distribution, shape: tuple[int, ...]) -> Tensor:
@@ -96,10 +97,10 @@ def feasible(distribution: Distribution, like: Tensor) -> Tensor:
 def _supported_log_prob(factor: Distribution, value: Tensor) -> Tensor:
     if value.dtype in (torch.bfloat16, torch.float16):
         value = value.float()
-    factor_dims, support = len(factor.event_shape), _support(factor)
-    outside, nan = ~support.check(value), value.isnan()
-    if surely_none(outside):
+    inside = _support(factor).check(value)
+    if surely_equal(inside, torch.ones_like(inside)):
         return factor.log_prob(value)
+    factor_dims, outside, nan = len(factor.event_shape), ~inside, value.isnan()
     stand_in = feasible(factor, value).where(outside[(..., *[None] * factor_dims)], value)
     terms = factor.log_prob(stand_in).masked_fill(outside, -math.inf)
     return terms.masked_fill(nan.flatten(-factor_dims).any(-1) if factor_dims else nan, math.nan)

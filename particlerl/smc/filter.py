@@ -11,7 +11,7 @@ from particlerl.ops.checks import check_companion, check_count
 from particlerl.ops.paths import stack_steps
 from particlerl.ops.statistics import weighted_mean, weighted_quantile, weighted_variance
 from particlerl.ops.step import Step, step
-from particlerl.smc.distributions import draw, feasible, log_prob, surely_none
+from particlerl.smc.distributions import draw, feasible, log_prob, surely_equal
 from particlerl.smc.model import Model, broadcasts, checked
 
 
@@ -148,15 +148,15 @@ class ParticleFilter:
         model, shape = self.model, (*self.batch_shape, self.num_particles)
         time = 0 if state is None else state.time + 1
         y = self._with_particle_axis(observation)
-        nan = y.isnan()
-        # Which filters have a whole observation, [*batch, 1]; None if all are known to.
-        whole = None if surely_none(nan) else ~nan.flatten(len(shape) - 1).any(-1, keepdim=True)
         proposal = getattr(model, "initial_proposal" if state is None else "proposal", None)
         look_ahead = getattr(model, "look_ahead", None)
-        threshold = self.ess_threshold if whole is None else self._pause(nan)
-        hint = y
-        if whole is not None and (proposal is not None or look_ahead is not None):
-            hint = self._stand_in(time, state, y).where(nan, y)
+        # `whole` marks the filters whose observation has no NaN, [*batch, 1]. None means all of them.
+        whole, threshold, hint = None, self.ess_threshold, y
+        if not surely_equal(y, y):
+            nan = y.isnan()
+            whole, threshold = ~nan.flatten(len(shape) - 1).any(-1, keepdim=True), self._pause(nan)
+            if proposal is not None or look_ahead is not None:
+                hint = self._stand_in(time, state, y).where(nan, y)
 
         if state is None:
             one = (*self.batch_shape, 1)
