@@ -43,6 +43,12 @@ void stage(const DensityArray& array, Address address, Index offset, int columns
       for (int begin = 0; begin < size; begin += columns) copy(tile + begin, data + *offsets++);
     };
     columns = std::min(columns, size);
+    if (stride == 0 && columns <= 4) {
+      return for_tile_rows([&](T* to, const auto* from) PRL_BODY {
+        const Vector<T, 4> copies = T(*from) - Vector<T, 4>{};
+        std::memcpy(to, &copies, sizeof copies);
+      });
+    }
     if (stride == 0) {
       return for_tile_rows([&](T* to, const auto* from) PRL_BODY {
         for (int i = 0; i < columns; i += kLanes<T>) store(to + i, splat(T(*from)));

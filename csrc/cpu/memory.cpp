@@ -12,6 +12,9 @@ namespace {
 
 constexpr Index kHugePage = 2 << 20, kGranule = 64 << 10;  // the granule is a multiple of every page size
 
+// Arrays that start on equal page offsets compete for the same cache sets.
+constexpr Index kStagger = 320, kStaggers = 12;
+
 struct Freed {
   void* data;
   Index capacity;
@@ -20,7 +23,7 @@ struct Freed {
 // Never destroyed: a tensor may outlive this module's static objects.
 std::mutex& mutex = *new std::mutex;
 std::deque<Freed>& kept = *new std::deque<Freed>;  // the oldest first
-Index kept_bytes = 0;
+Index kept_bytes = 0, blocks_made = 0;
 
 [[maybe_unused]] const int kForkHandlers =
     pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
@@ -40,13 +43,15 @@ void* map_aligned(Index bytes) {
 
 }  // namespace
 
-Block::Block(Index bytes) : size_(bytes), capacity_(ceil_div(bytes, kGranule) * kGranule) {
+Block::Block(Index bytes)
+    : size_(bytes), capacity_(ceil_div(bytes + kStaggers * kStagger, kGranule) * kGranule) {
   if (bytes < kLarge) {
     data_ = ::operator new(bytes);
     return;
   }
   {
     const std::lock_guard lock(mutex);
+    offset_ = ++blocks_made % kStaggers * kStagger;
     for (auto freed = kept.end(); freed != kept.begin();) {  // the newest is the likeliest to be in a cache
       --freed;
       if (freed->capacity < capacity_ || freed->capacity > capacity_ + capacity_ / 8) continue;

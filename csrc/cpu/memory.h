@@ -21,12 +21,12 @@ class Block {
   Block(const Block&) = delete;
   ~Block();
 
-  void* data() const { return data_; }
+  void* data() const { return static_cast<char*>(data_) + offset_; }
   Index size() const { return size_; }
 
  private:
   void* data_;
-  Index size_, capacity_;
+  Index size_, capacity_, offset_ = 0;
 };
 
 // An uninitialised array that only grows.

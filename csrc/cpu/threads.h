@@ -36,10 +36,11 @@ PRL_INLINE void for_ranges(Index size, Index cycles, int threads, const Body& bo
 // each row.
 template <class Body>
 PRL_INLINE void for_rows(Index rows, Index cycles, int threads, const Body& body) {
-  const bool within =
-      rows % threads != 0 && rows < 8 * threads && threads_for(cycles / 4, threads) > rows % threads;
-  for_ranges(rows, cycles, within ? 1 : threads,
-             [&](Index begin, Index end) { body(begin, end, within || rows == 1 ? threads : 1); });
+  // Work within a row has several phases, between which its data moves from core to core.
+  const int row_threads = threads_for(cycles / 8, threads);
+  if (rows < 8 * threads && rows % threads != 0 && rows % threads < row_threads)
+    return body(0, rows, row_threads);
+  for_ranges(rows, cycles, threads, [&](Index begin, Index end) { body(begin, end, 1); });
 }
 
 }  // namespace prl
