@@ -14,6 +14,7 @@ import ninja
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
@@ -53,7 +54,34 @@ def cpu_module() -> tuple[list[Unit], list[str]]:
     return units, [*shared, "-shared", *(["-undefined", "dynamic_lookup"] if macos else [])]
 
 
-MODULES = {"particlerl._cpu": cpu_module}
+def cuda_module() -> tuple[list[Unit], list[str]]:
+    """The same for `particlerl._cuda`. nvcc takes further flags from `NVCC_APPEND_FLAGS`."""
+    nvcc = ["nvcc", "-ccbin", CXX[-1], "-gencode=arch=compute_75,code=[sm_90,compute_75]"]
+    # Kernels recompute each other's results, and must round alike wherever the code is inlined.
+    compile_ = [*nvcc, "-std=c++17", "-O3", "-fmad=false", "-lineinfo", f"-I{CSRC}"]
+    compile_ += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
+    units = [Unit(source, compile_) for source in sorted((CSRC / "cuda").glob("*.cu"))]
+    bindings = [*CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", *INCLUDES]
+    # The static runtime stays private, so that it and torch's never get each other's calls.
+    link = [*nvcc, "-shared", "-Xlinker=--exclude-libs=ALL"]
+    return [*units, Unit(CSRC / "cuda" / "module.cpp", bindings)], link
+
+
+MODULES = {"particlerl._cpu": cpu_module, "particlerl._cuda": cuda_module}
+
+
+def extensions() -> list[Extension]:
+    """The CUDA module is tried wherever nvcc is found. `PARTICLERL_CUDA=0` skips it, and 1 requires it."""
+    wanted = os.environ.get("PARTICLERL_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        raise SystemExit(f"PARTICLERL_CUDA must be 0 or 1, not {wanted!r}")
+    if wanted == "1" and not shutil.which("nvcc"):
+        raise SystemExit("PARTICLERL_CUDA=1, but nvcc is not on the PATH")
+    cuda = [Extension("particlerl._cuda", sources=[], optional=wanted != "1")]
+    return [
+        Extension("particlerl._cpu", sources=[]),
+        *(cuda if wanted != "0" and shutil.which("nvcc") else []),
+    ]
 
 
 def ninja_file(units: list[Unit], link: list[str]) -> str:
@@ -77,10 +105,11 @@ class NinjaBuild(build_ext):
         folder = ROOT / "build" / f"{extension.name}.{sys.implementation.cache_tag}"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(*MODULES[extension.name]()))
-        subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
+        if subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder]).returncode:
+            raise CompileError(f"could not compile {extension.name}")  # only a warning if it is optional
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(folder / "module.so", target)
 
 
-setup(ext_modules=[Extension(name, sources=[]) for name in MODULES], cmdclass={"build_ext": NinjaBuild})
+setup(ext_modules=extensions(), cmdclass={"build_ext": NinjaBuild})

@@ -1,12 +1,13 @@
 """What the ops' tests run on: every back end, instruction set and size regime."""
 
 import contextlib
-import importlib.util
 import math
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 from unittest import mock
 
+import emulated
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ import particlerl as prl
 from particlerl.ops.backends import cpu
 
 REGIMES = ("single", "partial_vector", "small", "one_tile", "several_tiles", "threads")
+GPU_COUNTS = (1, 3, 37, 4096, 4099, 40_001)
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,22 @@ class Interpreted(Target):
             yield self
 
 
+class Emulated(Target):
+    @contextlib.contextmanager
+    def active(self):
+        with emulated.on_the_cpu(), super().active():
+            yield self
+
+
 def _targets():
     # Triton reads this variable as it is imported, so its interpreter needs a process of its own.
     if os.environ.get("TRITON_INTERPRET") == "1":
         return [Interpreted("triton", counts=(1, 3, 37, 256, 515, 1100), max_elements=50_000)]
     targets = [Target("reference"), *[Target("cpu", instruction_set=name) for name in cpu.INSTRUCTION_SETS]]
-    if torch.cuda.is_available() and importlib.util.find_spec("triton"):
-        targets.append(Target("triton", "cuda", counts=(1, 3, 37, 4096, 4099, 70_001)))
-    return targets
+    if not torch.cuda.is_available():
+        return [*targets, Emulated("cuda", counts=GPU_COUNTS, max_elements=2**22)]
+    needs = {"triton": "triton", "cuda": "particlerl._cuda"}
+    return targets + [Target(name, "cuda", counts=GPU_COUNTS) for name in needs if find_spec(needs[name])]
 
 
 TARGETS = _targets()

@@ -1,7 +1,7 @@
 """The choice of back end. A back end is a module with the functions that `ops/outputs.py` lists."""
 
 import functools
-import importlib
+import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +16,15 @@ from particlerl.ops.backends import cpu, reference
 MODULES = {
     "cpu": "particlerl.ops.backends.cpu",
     "triton": "particlerl.ops.backends.triton",
+    "cuda": "particlerl.ops.backends.cuda",
     "reference": "particlerl.ops.backends.reference",
 }
+
+CUDA_SIZES: dict[str, list[range]] = {"normalize": [], "resample": [], "gather": [], "step": []}
+"""For each op, the row lengths (K, or M for `gather`) at which a GPU runs `cuda` rather than `triton`.
+
+Add a range only once `bench/gpu_check.py` has passed on a GPU, and shown `cuda` to be faster there.
+"""
 
 
 def _checked(name: str | None) -> str | None:
@@ -51,11 +58,25 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(MODULES[name])
 
 
+@functools.cache
+def _exists(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _for_gpu(op: str, tensor: Tensor) -> ModuleType:
+    if not _exists("triton"):
+        return reference
+    for sizes in CUDA_SIZES.get(op, ()):
+        if tensor.shape[-1] in sizes and _exists("particlerl._cuda"):
+            return load("cuda")
+    return load("triton")
+
+
 def choose(op: str, tensor: Tensor, args: Sequence[Any]) -> ModuleType:
     """The back end for the function `op` with `args`, which are all on the device of `tensor`."""
     name = forced()
     if name is None:
-        return cpu if tensor.is_cpu else load("triton") if tensor.is_cuda else reference
+        return cpu if tensor.is_cpu else _for_gpu(op, tensor) if tensor.is_cuda else reference
     backend = load(name)
     if not backend.accepts(tensor):
         raise ValueError(f"the {name} back end cannot run on tensors on {tensor.device}")
