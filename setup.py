@@ -33,9 +33,9 @@ class Unit(NamedTuple):
 def cpu_module() -> tuple[list[Unit], list[str]]:
     """The compiler calls and the link command of `particlerl._cpu`."""
     macos = sys.platform == "darwin"
-    shared = [*CXX, *([] if macos else ["-fopenmp"]), *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    shared, flags = [*CXX, *([] if macos else ["-fopenmp"])], shlex.split(os.environ.get("CXXFLAGS", ""))
     compile_ = [*shared, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", *INCLUDES]
-    compile_ += ["-Wno-psabi", "-funroll-loops"]
+    compile_ += ["-Wno-psabi", "-funroll-loops", *flags]
     instruction_sets: dict[str, list[str]] = {"baseline": []}
     if platform.machine() == "x86_64":
         compile_.append("-DPRL_X86")
@@ -47,16 +47,16 @@ def cpu_module() -> tuple[list[Unit], list[str]]:
     kernels = sorted(set((CSRC / "cpu").glob("*.cpp")) - set(once))
     # The linker keeps the first copy of an inline library function, so the plainest code goes first.
     units = [Unit(source, compile_) for source in once] + [
-        Unit(source, [*compile_, f"-DPRL_ISA={name}", *flags], name)
-        for name, flags in instruction_sets.items()
+        Unit(source, [*compile_, f"-DPRL_ISA={name}", *options], name)
+        for name, options in instruction_sets.items()
         for source in kernels
     ]
-    return units, [*shared, "-shared", *(["-undefined", "dynamic_lookup"] if macos else [])]
+    return units, [*shared, *flags, "-shared", *(["-undefined", "dynamic_lookup"] if macos else [])]
 
 
 def cuda_module() -> tuple[list[Unit], list[str]]:
     """The same for `particlerl._cuda`. nvcc takes further flags from `NVCC_APPEND_FLAGS`."""
-    nvcc = ["nvcc", "-ccbin", CXX[-1], "-gencode=arch=compute_75,code=[sm_90,compute_75]"]
+    nvcc = ["nvcc", "-gencode=arch=compute_75,code=[sm_90,compute_75]"]
     # Kernels recompute each other's results, and must round alike wherever the code is inlined.
     compile_ = [*nvcc, "-std=c++17", "-O3", "-fmad=false", "-lineinfo", f"-I{CSRC}"]
     compile_ += ["-Xcompiler=-fPIC,-fvisibility=hidden"]

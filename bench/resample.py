@@ -69,12 +69,23 @@ def torch_peers(method: str, num_samples: int) -> dict[str, cases.Function]:
 def jax_scheme(method: str) -> Callable[[Any], Any]:
     """Normalised weights `[B, K]` to ancestors. The key depends on the data, or XLA would draw only once."""
     import jax
-    from blackjax.smc import resampling
 
     def independent(key: Any, weights: Any, count: int) -> Any:
         return jax.random.choice(key, count, (count,), p=weights)
 
-    scheme = independent if method == "multinomial" else getattr(resampling, method.removesuffix("_sorted"))
+    def strata(key: Any, weights: Any, count: int) -> Any:
+        uniforms = jax.random.uniform(key, () if method == "systematic" else (count,))
+        probes = (jax.numpy.arange(count) + uniforms) / count
+        return jax.numpy.searchsorted(weights.cumsum(), probes, "right").clip(max=count - 1)
+
+    if method == "multinomial":
+        scheme = independent
+    elif method in ("systematic", "stratified") and not cases.installed("blackjax"):
+        scheme = strata
+    else:
+        from blackjax.smc import resampling
+
+        scheme = getattr(resampling, method.removesuffix("_sorted"))
 
     def batched(weights: Any) -> Any:
         rows, count = weights.shape

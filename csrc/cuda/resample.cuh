@@ -65,7 +65,7 @@ class Uniforms {
   double common_ = 0;
 };
 
-PRL_DEVICE double below_one(double probe) { return probe < 1 ? probe : 1 - 0x1p-53; }
+PRL_DEVICE double below_one(double probe) { return probe < 1 ? probe : kBelowOne; }
 
 // Lays intervals as long as the weights end to end over [start, end], and fills `positions` with their upper
 // ends. `sum` is about that of the weights. Returns the lower end of the thread's first interval.

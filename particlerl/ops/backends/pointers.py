@@ -14,8 +14,8 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Like `dense`, in the tensor's own dtype, which may be complex."""
-    return dense(tensor.resolve_conj() if tensor.is_conj() else tensor, tensor.dtype)
+    """Like `dense`, in the tensor's own dtype."""
+    return dense(tensor, tensor.dtype)
 
 
 def optional(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, int]:

@@ -1,5 +1,7 @@
 """Hands contiguous tensors to the Triton kernels of `kernels/`, which read every floating dtype directly."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -23,8 +25,13 @@ def _plain(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if tensor is None else plain(tensor) for tensor in tensors]
 
 
-def _real(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple([torch.view_as_real(x) if x.is_complex() else x for x in map(plain, tensors)])
+def _real(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    return tuple([torch.view_as_real(x) if x.is_complex() else x for x in tensors])
+
+
+def _readable(operands: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """Densities take any strides, but not torch's lazy negations and zeros."""
+    return tuple([plain(x) if x.is_neg() or x._is_zerotensor() else x for x in operands])
 
 
 def normalize(log_weights: Tensor) -> tuple[Tensor, ...]:
@@ -69,7 +76,7 @@ def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
 
 def gather_backward(ancestors: Tensor, count: int, ordered: bool, *grads: Tensor) -> tuple[Tensor, ...]:
     results = outputs.gather_backward(ancestors, count, ordered, *grads)
-    _backward.run(None, count, plain(ancestors), ordered, _real(grads), _real(results))
+    _backward.run(None, count, plain(ancestors), ordered, _real(map(plain, grads)), _real(results))
     return results
 
 
@@ -118,13 +125,13 @@ def step_backward(
     if log_weights is not None:
         weights = weights._replace(old_log_weights=plain(log_weights), old_result=results[1])
     targets = results[len(results) - len(grads) :]
-    _backward.run(weights, count, plain(ancestors), ordered, _real(grads), _real(targets))
+    _backward.run(weights, count, plain(ancestors), ordered, _real(map(plain, grads)), _real(targets))
     return results
 
 
 def density(kind: str, event_dims: int, *operands: Tensor) -> tuple[Tensor, ...]:
-    return _density.run(kind, False, event_dims, tuple(map(Tensor.resolve_neg, operands)))
+    return _density.run(kind, False, event_dims, _readable(operands))
 
 
 def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, ...]:
-    return _density.run(kind, True, needs, tuple(map(Tensor.resolve_neg, operands)))
+    return _density.run(kind, True, needs, _readable(operands))

@@ -21,8 +21,7 @@
 #define __shared__ static
 #define __syncthreads() emulator::wait(blockDim.x)
 #define __syncwarp() emulator::wait(32)
-#undef assert
-#define assert(condition) ((condition) ? void() : emulator::fail("device assert: " #condition))
+#define __assert_fail(condition, ...) emulator::fail("device assert: " condition)
 
 struct dim3 {
   unsigned x, y;
@@ -65,7 +64,7 @@ inline void wait(unsigned group) {
   if (!_setjmp(fiber.context)) _longjmp(scheduler, 1);
 }
 
-inline void fail(cudaError_t message) { error = message; }
+inline void fail(cudaError_t message) { error = message, wait(0); }
 
 // `swapcontext` would make a system call for each switch, so it only starts a fiber.
 inline void resume(unsigned thread) {
@@ -89,20 +88,22 @@ inline void run_block() {
   const unsigned threads = blockDim.x;
   descending = !descending;
   for (unsigned t = 0; t < threads; ++t) fibers[t].group = threads, fibers[t].barriers = 0;
-  for (bool running = true; running;) {
+  for (bool running = true; running && !error;) {
     for (unsigned i = 0; i < threads; ++i) {
       const unsigned t = descending ? threads - 1 - i : i;
-      if (fibers[t].group) resume(t);
+      if (fibers[t].group && !error) resume(t);
     }
     running = false;
     for (unsigned t = 0; t < threads; ++t) {
       const unsigned group = fibers[t].group;
-      if (!group) continue;
+      if (!group || error) continue;
       running = true;
       const Fiber& next = fibers[t / group * group + (t + 1) % group];
-      if (next.group != group || next.barriers != fibers[t].barriers) fail("not all threads reach a barrier");
+      if (next.group != group || next.barriers != fibers[t].barriers)
+        error = "a barrier is not reached by all";
     }
   }
+  for (unsigned t = 0; error && t < threads; ++t) fibers[t].stack.reset();
 }
 
 }  // namespace emulator
