@@ -1,8 +1,11 @@
 """Resampling from linear weights with NumPy's global generator, as `particles` and filterpy do."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
+from particlerl.ops.arrays import from_numpy
 from particlerl.ops.resample import resample
 
 
@@ -11,11 +14,15 @@ def resample_linear(name: str, weights: ArrayLike, num_samples: int | None, meth
     weights = np.asanyarray(weights, dtype=np.float64)
     if weights.ndim != 1 or not weights.size:
         raise ValueError(f"{name} must have shape [N] with N >= 1, not {list(weights.shape)}")
-    if not (weights.min() >= 0 and 0 < weights.max() < np.inf):
-        raise ValueError(f"{name} must be finite, non-negative and not all zero (they are not log-weights)")
-    with np.errstate(divide="ignore"):
-        log_weights = np.log(weights)
-    if method == "systematic":  # the one uniform that both libraries draw, so that seeded runs repeat theirs
-        return resample(log_weights, num_samples, uniforms=np.array(np.random.rand()))
-    generator = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
-    return resample(log_weights, num_samples, method=method, generator=generator)
+    # Systematic resampling takes the one uniform that both libraries draw, so that seeded runs repeat theirs.
+    draw: dict[str, Any] = (
+        {"uniforms": np.random.rand()}
+        if method == "systematic"
+        else {"generator": np.random.Generator(np.random.get_bit_generator())}  # type: ignore[attr-defined]
+    )
+    try:
+        return resample(from_numpy(name, weights).log().numpy(), num_samples, method=method, **draw)
+    except ValueError:
+        if weights.min() >= 0 and 0 < weights.max() < np.inf:
+            raise
+        raise ValueError(f"{name} must be finite, non-negative and not all zero: not log-weights") from None

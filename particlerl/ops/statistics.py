@@ -19,6 +19,8 @@ from particlerl.ops.outputs import compute_dtype
 from particlerl.ops.require import require
 from particlerl.ops.resample import resample
 
+_ELEMENTS_AT_ONCE = 2**17
+
 
 def weighted_mean(particles: Any, log_weights: Tensor) -> Any:
     """Σ W_k x_k, `[..., *event]`. Differentiable in both arguments."""
@@ -69,11 +71,18 @@ def _moment(particles: Any, log_weights: Tensor, central: bool) -> Any:
     weights = weights / total.masked_fill(empty, 1)
 
     def moment(values: Tensor) -> Tensor:
-        aligned = _align(weights, values)
-        values = values.masked_fill(aligned == 0, 0)
-        result = (aligned * values).sum(axis, keepdim=True)
+        # On a CPU, temporaries that outgrow the cache cost several times the arithmetic.
+        in_pieces = values.is_cpu and not torch.compiler.is_compiling()
+        count = min(weights.shape[-1], values.numel() // _ELEMENTS_AT_ONCE + 1) if in_pieces else 1
+        pieces = list(zip(_align(weights, values).chunk(count, axis), values.chunk(count, axis), strict=True))
+
+        def average(function: Callable[[Tensor], Tensor]) -> Tensor:
+            sums = [(w * function(x.where(w != 0, 0))).sum(axis, keepdim=True) for w, x in pieces]
+            return sums[0] if len(sums) == 1 else torch.stack(sums).sum(0)
+
+        result = mean = average(lambda x: x)
         if central:
-            result = (aligned * (values - result).square()).sum(axis, keepdim=True)
+            result = average(lambda x: (x - mean).square())
         return result.masked_fill(_align(empty, values), math.nan).squeeze(axis)
 
     return _each_leaf(moment, particles, log_weights)

@@ -38,7 +38,7 @@ def test_equal_weights_give_the_order_statistics(count):
 
 
 def test_a_large_offset_costs_no_accuracy():
-    x, log_w = 1e4 + torch.randn(100_000), torch.randn(100_000)
+    x, log_w = 1e4 + torch.randn(300_000), torch.randn(300_000)
     mean = weights(log_w) @ x.double()
     assert abs(prl.weighted_mean(x, log_w) - mean) < 3e-3
     assert abs(prl.weighted_variance(x, log_w) - weights(log_w) @ (x.double() - mean) ** 2) < 1e-4
