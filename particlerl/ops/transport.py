@@ -76,14 +76,9 @@ def transport(
         excess, jacobian = _linearize(potentials, cost, log_w, 1e-10)
         potentials = potentials - _divide(excess - excess.detach(), jacobian)
     moved = normalize((log_w + potentials)[..., None, :] - cost).log_weights.exp() @ points
-    moved = moved.where(good[..., None], original)
+    parts = moved.where(good[..., None], original).split(widths, -1)
     return Transported(
-        rebuild(
-            [
-                x.reshape(leaf.shape).to(leaf.dtype)
-                for x, leaf in zip(moved.split(widths, -1), leaves, strict=True)
-            ]
-        ),
+        rebuild([part.reshape(leaf.shape).to(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]),
         normalized.masked_fill(good, -math.log(shape[-1])).to(compute_dtype(log_weights)),
     )
 

@@ -33,10 +33,9 @@ def draw(distribution: Distribution, shape: tuple[int, ...]) -> Tensor:
         noise = randn((*shape, *distribution.event_shape), loc.dtype, loc.device)
         return torch.addcmul(loc, factor.scale, noise)
     if distribution.batch_shape:
-        distribution, shape = (
-            distribution if distribution.batch_shape == shape else distribution.expand(shape),
-            (),
-        )
+        if distribution.batch_shape != shape:
+            distribution = distribution.expand(shape)
+        shape = ()
     return distribution.rsample(shape) if distribution.has_rsample else distribution.sample(shape)
 
 
