@@ -2,6 +2,7 @@
 
 The model is x_t = 0.9 x_{t-1} + N(0, 1), y_t = x_t + N(0, 1). Every filter resamples systematically when its
 ESS falls below K / 2, and is checked against the Kalman filter. Times are for a series of 32 observations.
+The floor is the model's own code, which only builds its distributions.
 """
 
 import functools
@@ -193,7 +194,14 @@ def case(mode: str, rows: int, count: int) -> harness.Case:
                 error = np.abs(np.asarray(result) - exact).mean()
                 assert error < 5 * spread / count**0.5, f"{error} from the Kalman filter"
 
-    return harness.Case(mode, f"{rows} × {count}", ours(series, count, mode), peers(rows, count), check)
+    model, x = Model(), torch.zeros(rows, count)
+    floors = {
+        "model": lambda: [model.observation(t, model.transition(t, x).loc).event_shape for t in range(STEPS)]
+    }
+    contenders = ours(series, count, mode), peers(rows, count)
+    return harness.Case(
+        mode, f"{rows} × {count}", *contenders, check, floors=floors if mode == "eager" else {}
+    )
 
 
 if __name__ == "__main__":
