@@ -1,9 +1,11 @@
-"""From an id, or a function that makes one environment, to the vector environment of a run."""
+"""From an id, a `.pomdp` file or a function that makes one environment, to a run's vector environment."""
 
 import importlib
+import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeGuard
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -12,10 +14,13 @@ from gymnasium.wrappers import TimeLimit
 
 from particlerl.config import Config, UsageError
 from particlerl.envs.atari import Atari
+from particlerl.envs.cassandra import read_pomdp
+from particlerl.envs.finite import FiniteEnv, horizon
 from particlerl.envs.flicker import Flicker
+from particlerl.envs.tabular import Tabular
 from particlerl.spaces import Spaces
 
-EnvSource = str | Callable[..., gymnasium.Env]
+EnvSource = str | Path | Callable[..., gymnasium.Env]
 DEFAULT_EPISODE_LIMIT = 2000
 UNREGISTERED = "<python>"  # stands in config.json for an environment that was passed as a function
 
@@ -31,13 +36,18 @@ def make_envs(
     """`num_envs` copies that reset in the step that ends an episode. `kwargs` go to the environment.
 
     Every Atari id gives `particlerl.envs.atari.Atari`. `flicker` and `episode_limit` replace the
-    environment's own; a task without a limit is truncated after 2,000 steps.
+    environment's own; a task without a limit is truncated after 2,000 steps, and a `.pomdp` file sooner
+    if its discount leaves only 0.1% of the return.
     """
     kwargs = kwargs or {}
     envs: VectorEnv
     try:
-        spec = _find_spec(env) if isinstance(env, str) else None
-        if spec and is_atari(env):
+        spec = _find_spec(env) if isinstance(env, str) and not _is_file(env) else None
+        if _is_file(env):
+            model = read_pomdp(env)
+            steps = episode_limit or min(horizon(model.discount), DEFAULT_EPISODE_LIMIT)
+            envs = Tabular(model, num_envs, **{"max_episode_steps": steps, **kwargs})
+        elif spec and is_atari(env):
             settings = {name: value for name, value in spec.kwargs.items() if name != "frameskip"} | kwargs
             own_flicker = settings.pop("flicker", None)
             flicker = own_flicker if flicker is None else flicker
@@ -47,7 +57,9 @@ def make_envs(
             envs = gymnasium.make_vec(spec, num_envs, **{"max_episode_steps": limit, **kwargs})
         else:
             envs = _copies(env, num_envs, kwargs, episode_limit)
-    except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
+    except UsageError:
+        raise
+    except (gymnasium.error.Error, ImportError, OSError, TypeError, ValueError) as error:
         raise UsageError(f"cannot make the environment {env}: {error}") from error
     return Flicker(envs, flicker) if flicker else envs
 
@@ -73,9 +85,32 @@ def spaces_of(envs: VectorEnv) -> Spaces:
     return Spaces.from_gymnasium(envs.single_observation_space, envs.single_action_space)
 
 
+def env_name(env: EnvSource) -> str:
+    """What `config.json` records. A file's path is absolute, so that the run opens from any directory."""
+    if _is_file(env):
+        return os.path.abspath(env)  # links stay, since their targets may lack the suffix
+    if isinstance(env, str):
+        return env
+    if not callable(env):
+        raise UsageError(
+            "env must be an id, a .pomdp file, or a function or class that makes a new environment"
+        )
+    return UNREGISTERED
+
+
+def own_discount(envs: VectorEnv) -> float | None:
+    """The discount that is part of the task, if there is one."""
+    task = envs.unwrapped
+    return task.discount if isinstance(task, FiniteEnv) else None
+
+
 def is_atari(env: EnvSource) -> bool:
     atari = ("ale_py.env:AtariEnv", "particlerl.envs.atari:flickering_atari")
-    return isinstance(env, str) and _find_spec(env).entry_point in atari
+    return isinstance(env, str) and not _is_file(env) and _find_spec(env).entry_point in atari
+
+
+def _is_file(env: EnvSource) -> TypeGuard[str | Path]:
+    return isinstance(env, str | Path) and str(env).lower().endswith(".pomdp")
 
 
 def _find_spec(env: str) -> EnvSpec:
@@ -88,7 +123,7 @@ def _find_spec(env: str) -> EnvSpec:
 
 
 def _copies(env: EnvSource, num_envs: int, kwargs: dict[str, Any], limit: int | None) -> VectorEnv:
-    make = partial(gymnasium.make, env, max_episode_steps=limit) if isinstance(env, str) else env
+    make = env if callable(env) else partial(gymnasium.make, str(env), max_episode_steps=limit)
 
     def make_one() -> gymnasium.Env:
         one = make(**kwargs)
