@@ -1,19 +1,25 @@
 """Beliefs: modules that turn a history into weighted features for a policy to read."""
 
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
+from particlerl.beliefs.bayes import BayesFilter, BootstrapFilter, RockSampleFilter
 from particlerl.beliefs.dpfrl import DiscriminativeFilter
 from particlerl.beliefs.encoder import InputEncoder
+from particlerl.beliefs.exact import ExactBelief
 from particlerl.beliefs.particle_filter import ParticleFilter
 from particlerl.beliefs.rnn import Recurrent
 from particlerl.inputs import Inputs
 
 __all__ = [
+    "BayesFilter",
     "Belief",
     "BeliefOutput",
+    "BootstrapFilter",
     "DiscriminativeFilter",
+    "ExactBelief",
     "InputEncoder",
     "Inputs",
     "ParticleFilter",
     "Recurrent",
+    "RockSampleFilter",
     "Tensors",
 ]
