@@ -73,7 +73,16 @@ class BayesFilter(_Tables):
     ) -> tuple[Tensor, Tensor]:
         belief = _beliefs(belief, self.size)
         action, observation, paid = self._evidence(belief, action, observation, reward)
-        # Rows that need the same matrix share one product, since a matrix a row would take B S² of memory.
+        likelihood, rewards = self.observation[action, observation], self.reward.expand(self.shape)
+        # A reward that depends on only one end of the transition masks that end, and leaves T as it is.
+        if paid is not None and self.reward.shape[2] == 1:
+            belief, paid = belief * (rewards[action, :, 0, observation] == paid[:, None]), None
+        elif paid is not None and self.reward.shape[1] == 1:
+            likelihood, paid = likelihood * (rewards[action, 0, :, observation] == paid[:, None]), None
+        return _condition(self._predict(belief, action, observation, paid) * likelihood)
+
+    def _predict(self, belief: Tensor, action: Tensor, observation: Tensor, paid: Tensor | None) -> Tensor:
+        """Rows that need the same matrix share one product: a matrix for each would take B S² of memory."""
         groups = action
         if paid is not None:
             columns = self.reward.shape[3]
@@ -87,7 +96,7 @@ class BayesFilter(_Tables):
                 rewards = self.reward.expand(self.shape)[int(action[row]), :, :, int(observation[row])]
                 moves = moves * (rewards == paid[row])
             predicted[rows] = belief[rows] @ moves
-        return _condition(predicted * self.observation[action, observation])
+        return predicted
 
 
 class Cloud(NamedTuple):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from particlerl.beliefs import BayesFilter, BootstrapFilter, RockSampleFilter
@@ -169,6 +169,10 @@ def test_a_bad_task_is_refused(env, kwargs, message):
         make_envs(env, 1, kwargs)
 
 
+@example(0, (2, 3, 1, 2), True)
+@example(0, (2, 1, 3, 2), True)
+@example(0, (2, 3, 3, 1), True)
+@example(0, (2, 3, 3, 2), True)
 @given(st.integers(0, 2**16), st.tuples(*(st.sampled_from([1, n]) for n in (2, 3, 3, 2))), st.booleans())
 def test_the_bayes_filter_matches_a_sum_over_all_paths(seed, reward_shape, rewards):
     model = random_model(seed, reward_shape)
