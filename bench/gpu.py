@@ -173,7 +173,7 @@ def report(record: dict[str, Any], ratios: dict[str, list[float]]) -> None:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--workers", type=int, default=max((os.cpu_count() or 1) - 2, 1))
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 16))
     parser.set_defaults(device="cuda", seconds=0.02)
     args = parser.parse_args()
     if args.peers is not None or args.plot:
@@ -209,6 +209,8 @@ def main() -> None:
                 workers[index] = new_worker()
             if args.json:
                 args.json.write_text(json.dumps({"machine": machine, "cases": records}, indent=1))
+    for worker in workers:
+        worker.shutdown()
     for name, values in ratios.items():
         print(
             f"{name}: {statistics.geometric_mean(values):.1f}x in geometric mean, at least {min(values):.1f}x"

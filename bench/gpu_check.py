@@ -30,10 +30,10 @@ class Stage(NamedTuple):
 
 def stages(folder: Path) -> dict[str, Stage]:
     ops, gpu = str(ROOT / "tests/ops"), ROOT / "tests/gpu"
-    workers = str(max((os.cpu_count() or 1) - 1, 1))
+    workers = str(min(os.cpu_count() or 1, 16))
     paths = [ops, str(gpu / "test_on_a_gpu.py"), str(gpu / "test_cuda_module.py")]
     sample = "test_gpu_regimes or (several_tiles and (half_dead or few)) or (7056 and float32)"
-    not_torch = ["--kernel-name-exclude", "kns=at6native", "--kernel-name-exclude", "kns=at_cuda_detail"]
+    not_torch = ["--kernel-name-exclude", "kns=at6native,kns=at_cuda_detail"]
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", *not_torch]
     return {
         "build": Stage(

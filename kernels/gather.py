@@ -237,6 +237,8 @@ def _sum_runs(keys: Tensor, order: Tensor | None, grad: Tensor, target: Tensor, 
 
 def sum_runs(ancestors: Tensor, count: int, ordered: bool, grads: Leaves, targets: Leaves) -> None:
     """Fills `targets`, which have elements, with sums over runs of equal ancestors, sorted if need be."""
-    keys, order = (ancestors, None) if ordered else ancestors.sort(stable=True)
+    keys, order = ancestors, None
+    if not ordered:  # a radix sort takes a pass for each byte
+        keys, order = (ancestors.int() if count < 2**31 else ancestors).sort(stable=True)
     for grad, target in zip(grads, targets, strict=True):
         _sum_runs(keys, order, grad, target, count)

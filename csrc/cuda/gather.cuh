@@ -1,7 +1,8 @@
 // Copies particles in the widest words that their size and addresses allow.
 #pragma once
 
-#include "cuda/memory.cuh"
+#include "common/index.h"
+#include "cuda/launch.cuh"
 
 namespace prl::gpu {
 
@@ -11,7 +12,7 @@ struct Leaves {
   struct Entry {
     const void* source;
     void* target;
-    Index words;  // of one particle
+    Divisor words;  // of one particle
     int word_bytes;
   };
 
@@ -25,7 +26,7 @@ struct Leaves {
           std::uintptr_t(leaf->source) | std::uintptr_t(leaf->target) | leaf->bytes | 16;
       const int word_bytes = int(bits & (~bits + 1));
       const Index words = leaf->bytes / word_bytes;
-      entries[size++] = {leaf->source, leaf->target, words, word_bytes};
+      entries[size++] = {leaf->source, leaf->target, Divisor(words), word_bytes};
       most_words = greater(most_words, words);
     }
   }
@@ -40,15 +41,15 @@ template <int Threads, class Word, class Source>
 PRL_DEVICE void copy_words(const Leaves::Entry& leaf, Index first_slot, Index slots, int rank, Index part,
                            Index parts, Source source) {
   const Word* from = static_cast<const Word*>(leaf.source);
-  Word* to = static_cast<Word*>(leaf.target) + first_slot * leaf.words;
-  const Index size = slots * leaf.words;
+  Word* to = static_cast<Word*>(leaf.target) + first_slot * leaf.words.value;
+  const Index size = slots * leaf.words.value;
   for (Index first = part * kCopies * Threads + rank; first < size; first += parts * kCopies * Threads) {
     Index offsets[kCopies];
     Word words[kCopies];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const Index word = lesser(first + i * Threads, size - 1), slot = word / leaf.words;
-      offsets[i] = word + (source(slot) - slot) * leaf.words;
+      const Index word = lesser(first + i * Threads, size - 1), slot = leaf.words.divide(word);
+      offsets[i] = word + (source(slot) - slot) * leaf.words.value;
     }
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) words[i] = from[offsets[i]];

@@ -43,11 +43,12 @@ class Particles {
     load(values_, job.log_weights, row, job.count, first_, T(-INFINITY));
   }
 
-  // Finds base and top, and fills `weights`.
+  // Finds base and top, and fills `weights`. `Plain` vouches that there are no increments.
+  template <bool Plain = false>
   PRL_DEVICE Sums weigh(T (&weights)[kItems]) {
     const T old_top = find_top([&](int i) { return values_[i]; });
     T base = old_top, top = 0, old_total = 0;
-    if (job_.increments.data) {
+    if (!Plain && job_.increments.data) {
       T increments[kItems];
       load(increments, job_.increments, row_, job_.count, first_, T(0));
 #pragma unroll

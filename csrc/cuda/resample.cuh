@@ -3,9 +3,9 @@
 
 #include <cassert>
 
+#include "common/index.h"
 #include "common/random.h"
 #include "common/resample.h"
-#include "common/search.h"
 #include "cuda/memory.cuh"
 #include "cuda/team.cuh"
 
@@ -124,7 +124,7 @@ struct alignas(16) Keys {
     Team::sync();
   }
 
-  PRL_DEVICE int search(Key probe) const { return int(first_above<Team::kSize>(keys, probe) - keys); }
+  PRL_DEVICE int search(Key probe) const { return first_above<Team::kSize>(keys, probe); }
 };
 
 }  // namespace prl::gpu

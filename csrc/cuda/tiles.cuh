@@ -111,11 +111,10 @@ PRL_DEVICE void accumulate(const Place& place, int plane, Index size) {
 template <class T, bool Plain>
 __global__ void __launch_bounds__(Tile::kBlock)
     weigh_tiles(const __grid_constant__ Job job, const __grid_constant__ Tiling tiling, Index per_row) {
-  if constexpr (Plain) __builtin_assume(!job.increments.data);
   const Place place(job, tiling, per_row);
   const Index tile = place.block;
   T weights[Tile::kItems];
-  const Sums sums = Particles<T, Tile>(job, place.row, tile * Tile::kSize).weigh(weights);
+  const Sums sums = Particles<T, Tile>(job, place.row, tile * Tile::kSize).template weigh<Plain>(weights);
   if (Tile::rank() == 0) {
     place[kBase][tile] = sums.base, place[kTop][tile] = sums.top;
     place[kSum][tile] = sums.total, place[kSquares][tile] = sums.squares;

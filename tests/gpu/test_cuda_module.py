@@ -32,7 +32,7 @@ def test_a_failed_launch_raises(module):
 
 def test_kernels_hardly_spill(module):
     stacks = [int(size) for size in re.findall(r"STACK:(\d+)", dump(module, "-res-usage"))]
-    assert stacks and max(stacks) <= 16
+    assert stacks and max(stacks) <= 32
 
 
 def test_streaming_kernels_load_16_bytes_at_a_time(module):

@@ -68,6 +68,19 @@ class Emulated(Target):
             yield self
 
 
+class OnGpu(Target):
+    @contextlib.contextmanager
+    def active(self):
+        with super().active():
+            yield self
+        try:
+            torch.cuda.synchronize()  # so that a kernel's fault fails its own test
+        except RuntimeError:
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                os._exit(1)  # its CUDA context is lost, and xdist starts another worker
+            raise
+
+
 def _targets():
     # Triton reads this variable as it is imported, so its interpreter needs a process of its own.
     if os.environ.get("TRITON_INTERPRET") == "1":
@@ -76,7 +89,7 @@ def _targets():
     if not torch.cuda.is_available():
         return [*targets, Emulated("cuda", counts=GPU_COUNTS, max_elements=2**22)]
     needs = {"triton": "triton", "cuda": "particlerl._cuda"}
-    return targets + [Target(name, "cuda", counts=GPU_COUNTS) for name in needs if find_spec(needs[name])]
+    return targets + [OnGpu(name, "cuda", counts=GPU_COUNTS) for name in needs if find_spec(needs[name])]
 
 
 TARGETS = _targets()

@@ -17,7 +17,6 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __builtin_assume assert
 #define __shared__ static
 #define __syncthreads() emulator::wait(blockDim.x)
 #define __syncwarp() emulator::wait(32)
