@@ -19,7 +19,8 @@ from setuptools.errors import CompileError
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
-INCLUDES = [f"-I{CSRC}", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+# pip's isolated builds move pybind11 each time, so only the bindings may depend on its path.
+BINDINGS = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
 
 
 class Unit(NamedTuple):
@@ -34,8 +35,8 @@ def cpu_module() -> tuple[list[Unit], list[str]]:
     """The compiler calls and the link command of `particlerl._cpu`."""
     macos = sys.platform == "darwin"
     shared, flags = [*CXX, *([] if macos else ["-fopenmp"])], shlex.split(os.environ.get("CXXFLAGS", ""))
-    compile_ = [*shared, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno", *INCLUDES]
-    compile_ += ["-Wno-psabi", "-funroll-loops", *flags]
+    compile_ = [*shared, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno"]
+    compile_ += [f"-I{CSRC}", "-Wno-psabi", "-funroll-loops", *flags]
     instruction_sets: dict[str, list[str]] = {"baseline": []}
     if platform.machine() == "x86_64":
         compile_.append("-DPRL_X86")
@@ -46,7 +47,7 @@ def cpu_module() -> tuple[list[Unit], list[str]]:
     once = [CSRC / "cpu" / f"{name}.cpp" for name in ("module", "memory", "threads", "density_plan")]
     kernels = sorted(set((CSRC / "cpu").glob("*.cpp")) - set(once))
     # The linker keeps the first copy of an inline library function, so the plainest code goes first.
-    units = [Unit(source, compile_) for source in once] + [
+    units = [Unit(source, compile_ + (BINDINGS if source.stem == "module" else [])) for source in once] + [
         Unit(source, [*compile_, f"-DPRL_ISA={name}", *options], name)
         for name, options in instruction_sets.items()
         for source in kernels
@@ -61,7 +62,7 @@ def cuda_module() -> tuple[list[Unit], list[str]]:
     compile_ = [*nvcc, "-std=c++17", "-O3", "-fmad=false", "-lineinfo", f"-I{CSRC}"]
     compile_ += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
     units = [Unit(source, compile_) for source in sorted((CSRC / "cuda").glob("*.cu"))]
-    bindings = [*CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", *INCLUDES]
+    bindings = [*CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}", *BINDINGS]
     # The static runtime stays private, so that it and torch's never get each other's calls.
     link = [*nvcc, "-shared", "-Xlinker=--exclude-libs=ALL"]
     return [*units, Unit(CSRC / "cuda" / "module.cpp", bindings)], link
