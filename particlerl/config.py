@@ -45,6 +45,8 @@ class Config:
     """Seeds the networks, the agent's draws and the environments."""
     device: str = "auto"
     """A torch device; auto is the GPU if there is one."""
+    threads: int = 1
+    """CPU threads for torch, or 0 for torch's own choice. The default networks are too small to use more."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """Precision of the networks. Weights of particles and losses stay in float32."""
 
@@ -177,7 +179,7 @@ class Config:
 
 
 _FRACTIONS = {"flicker", "soft_resampling", "discount", "gae_lambda", "prior_rate"}
-_MAY_BE_ZERO = {"seed", "stagger", "head_size", "history", "checkpoint_seconds"}
+_MAY_BE_ZERO = {"seed", "threads", "stagger", "head_size", "history", "checkpoint_seconds"}
 
 
 def _check_number(name: str, value: Any, *, whole: bool) -> None:

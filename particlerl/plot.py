@@ -34,7 +34,7 @@ _AXIS_NAMES = {
     "ess": "effective sample size",
     "bound": "SMC bound (nats a step)",
 }
-_NOT_COMPARED = {"seed", "device", "log_steps", "checkpoint_seconds"}
+_NOT_COMPARED = {"seed", "device", "threads", "log_steps", "checkpoint_seconds"}
 
 
 def curves(folders: Folders, metrics: Sequence[str] = ("return",), x: str = "step") -> Figure:

@@ -6,6 +6,7 @@ Settings = dict[str, Any]
 
 # DVRL's sizes for Atari, and rollouts that keep K decoded frames a step in memory. Not tuned.
 PIXELS: Settings = {
+    "threads": 0,
     "hidden_size": 256,
     "latent_size": 32,
     "latent_layer_size": 256,
@@ -25,6 +26,7 @@ PIXELS: Settings = {
 ATARI: Settings = {"clip_rewards": True, "stagger": 0}
 
 PAPER: Settings = {
+    "threads": 0,
     "algorithm": "a2c",
     "num_envs": 16,
     "rollout": 5,

@@ -49,7 +49,7 @@ def train(
         settings["env"] = env if isinstance(env, str) else UNREGISTERED
     saved = _saved_config(out, resume)
     config = _continued(saved, settings) if saved else _configure_for_env(env, settings)
-    with closing(envs_for(config, config.num_envs, env)) as envs:
+    with closing(envs_for(config, config.num_envs, env)) as envs, _threads(config.threads):
         torch.manual_seed(config.seed)
         agent = Agent(spaces_of(envs), config, config.device)
         run = RunFolder(out or _new_folder(config))
@@ -147,6 +147,16 @@ class Trainer:
 
 
 @contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
     """Collect Ctrl-C and SIGTERM, so that the loop can stop between updates. A second Ctrl-C acts at once."""
     received: list[int] = []
@@ -185,7 +195,7 @@ def _continued(saved: Config, settings: dict[str, Any]) -> Config:
     config = configure(**asdict(saved) | settings)
     for name, value in settings.items():
         before = getattr(saved, name)
-        if value != before and name != "device" and not (name == "steps" and value > before):
+        if value != before and name not in ("device", "threads") and not (name == "steps" and value > before):
             raise UsageError(f"{flag(name)} {value} conflicts with the saved run, which has {before}")
     return config
 
