@@ -34,7 +34,7 @@ class Config:
     agent: str = "joint"
     """joint, dvrl, dpfrl or rnn."""
     env: str = "particlerl/MountainHike-v0"
-    """Any Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0."""
+    """Any Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0, or the path of a .pomdp file."""
     env_kwargs: JsonObject = field(default_factory=dict)
     """Keyword arguments of the environment."""
     preset: Literal["default", "paper"] = "default"
@@ -118,7 +118,7 @@ class Config:
     minibatches: int = 4
     """Groups of environments, and so optimiser steps, in each pass."""
     discount: float = 0.97
-    """The discount of future rewards."""
+    """The discount of future rewards. A tabular task brings its own default."""
     advantage: Literal["gae", "average"] = "gae"
     """Generalised advantage estimation, or the paper's plain average over all horizons."""
     gae_lambda: float = 0.85

@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
+from particlerl.envs.make import own_discount
 from particlerl.inputs import Inputs, Preprocessor
 
 
@@ -25,7 +26,7 @@ class Episode(NamedTuple):
 
     env: int
     total: float
-    discounted: float
+    discounted: float  # by the task's own discount, or else the run's
 
 
 class Stream:
@@ -38,6 +39,8 @@ class Stream:
     def __init__(self, envs: VectorEnv, preprocess: Preprocessor, seed: int, *, learn: bool) -> None:
         self.envs, self.preprocess, self.learn = envs, preprocess, learn
         self.config = preprocess.config
+        own = own_discount(envs)
+        self._discount = self.config.discount if own is None else own
         self.episodes: list[Episode] = []
         self.steps = 0  # of each environment
         batch = envs.num_envs
@@ -81,7 +84,7 @@ class Stream:
 
     def _tally(self, reward: np.ndarray, ended: np.ndarray, restarted: np.ndarray) -> None:
         self._total += reward
-        self._discounted += self.config.discount**self._length * reward
+        self._discounted += self._discount**self._length * reward
         self._length += 1
         for row in np.flatnonzero(ended).tolist():
             self.episodes.append(Episode(row, float(self._total[row]), float(self._discounted[row])))

@@ -22,7 +22,7 @@ from tqdm import tqdm
 from particlerl.agents import Agent, configure
 from particlerl.cli import plain_errors
 from particlerl.config import Config, UsageError, flag
-from particlerl.envs.make import UNREGISTERED, EnvSource, envs_for, is_atari, spaces_of
+from particlerl.envs.make import EnvSource, env_name, envs_for, is_atari, own_discount, spaces_of
 from particlerl.runs import RunFolder
 from particlerl.stream import Stream, derive_seed
 
@@ -39,14 +39,12 @@ def train(
 ) -> Path:
     """Train an agent and return its run folder.
 
-    `env` is a Gymnasium id, or a function or class that makes one environment. `settings` are the
-    fields of `Config`. Without `out` the run gets a new folder under `runs/`. With `resume` the run
-    in `out` is started, continued, or left alone if it is finished.
+    `env` is a Gymnasium id, a `.pomdp` file, or a function or class that makes one environment.
+    `settings` are the fields of `Config`. Without `out` the run gets a new folder under `runs/`. With
+    `resume` the run in `out` is started, continued, or left alone if it is finished.
     """
     if env is not None:
-        if not isinstance(env, str) and not callable(env):
-            raise UsageError("env must be an id, or a function or class that makes a new environment")
-        settings["env"] = env if isinstance(env, str) else UNREGISTERED
+        settings["env"] = env_name(env)
     saved = _saved_config(out, resume)
     config = _continued(saved, settings) if saved else _configure_for_env(env, settings)
     with closing(envs_for(config, config.num_envs, env)) as envs, _threads(config.threads):
@@ -187,6 +185,8 @@ def _saved_config(out: str | Path | None, resume: bool) -> Config | None:
 def _configure_for_env(env: EnvSource | None, settings: dict[str, Any]) -> Config:
     draft = configure(**settings)
     with closing(envs_for(draft, 1, env)) as probe:
+        if (discount := own_discount(probe)) is not None:
+            settings = {"discount": discount} | settings
         return configure(pixels=bool(spaces_of(probe).images), atari=is_atari(env or draft.env), **settings)
 
 

@@ -1,0 +1,60 @@
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from rl_tasks import TINY
+
+from particlerl.agents import load
+from particlerl.config import UsageError
+from particlerl.evaluate import evaluate, play, record, trial
+from particlerl.plot import curves
+from particlerl.runs import RunFolder
+from particlerl.train import train
+
+EXACT = {"agent": "rnn", "belief": "particlerl.beliefs:ExactBelief"}
+RENT = """discount: 0.5  values: reward  states: 2  actions: 2  observations: 2
+T: * uniform  O: * identity  R: * : * : * : * 3"""
+
+
+def test_a_run_on_a_file_resumes_and_is_scored_from_another_directory(tmp_path, monkeypatch):
+    (tmp_path / "rent.POMDP").write_text(RENT)
+    monkeypatch.chdir(tmp_path)
+    run = train("rent.POMDP", out=tmp_path / "run", discount=0.9, **TINY)
+    train(Path("rent.POMDP"), out=run, resume=True, steps=64, progress=False)
+    monkeypatch.chdir(run)
+    train(out=".", resume=True, steps=96, progress=False)
+    assert RunFolder(run).read_metrics()[-1]["step"] == 96
+    score = evaluate(".", 3)
+    assert score["return_mean"] == 30  # 10 steps leave 0.1% of the file's discount, not of the learner's
+    assert score["discounted_return_mean"] == pytest.approx(3 * (1 - 0.5**10) / 0.5)
+    assert set(curves(["."]).axes[0].lines[0].get_ydata()) == {30}
+    with pytest.raises(UsageError, match="does not render"):
+        record(load("."), "episode.gif")
+
+
+@pytest.mark.parametrize("settings", [{}, EXACT | {"preset": "paper"}], ids=["joint", "exact"])
+@pytest.mark.parametrize(
+    ("name", "discount"), [("Tiger", 0.95), ("TMaze", 0.98), ("HeavenHell", 0.99), ("RockSample", 0.95)]
+)
+def test_each_task_trains_with_its_own_discount(tmp_path, name, discount, settings):
+    run = train(f"particlerl/{name}-v0", out=tmp_path, episode_limit=5, **TINY | settings)
+    assert RunFolder(run).read_config().discount == discount
+    assert evaluate(run, 2)["episodes"] == 2
+
+
+def test_the_exact_belief_follows_the_tiger_and_forgets_it_at_a_reset(tmp_path):
+    agent = load(train("particlerl/Tiger-v0", out=tmp_path, episode_limit=6, **TINY | EXACT))
+    lead = np.zeros(50)  # of the growls on the left
+    with trial(agent, 50, 0) as stream:
+        for moment in islice(play(agent, stream), 15):
+            heard = moment.inputs.observation["vector"][0].numpy() @ [1, -1, 0]
+            listened = (moment.inputs.action[0, :, 0] == 0) & ~moment.inputs.first[0]
+            lead = (lead + heard) * listened.numpy()
+            left = 1 / (1 + (0.15 / 0.85) ** lead)
+            np.testing.assert_allclose(moment.belief.features[0, :, 0, 0], left, rtol=1e-6)
+
+
+def test_the_exact_belief_refuses_a_task_without_a_model(tmp_path):
+    with pytest.raises(UsageError, match="needs the task's model"):
+        train(out=tmp_path, **TINY | EXACT)
