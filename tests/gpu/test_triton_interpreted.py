@@ -9,12 +9,9 @@ triton = pytest.importorskip("triton")
 
 
 @pytest.mark.skipif(triton.knobs.runtime.interpret, reason="this process runs the suite itself")
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("ops/test_*.py")), ids=lambda x: x.stem
-)
-def test_the_ops_suite_passes_under_the_interpreter(path):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "triton", path]
-    result = subprocess.run(
-        command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
-    assert result.returncode in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED), result.stdout
+def test_the_ops_suite_passes_under_the_interpreter():
+    suite = Path(__file__).parents[1] / "ops"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "triton", suite]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
