@@ -28,6 +28,16 @@ def check_log_weights(log_weights: Any) -> torch.Size:
     return shape
 
 
+def check_ancestors(name: str, ancestors: Any) -> torch.Size:
+    """Requires int64 `[..., M]`, and returns that shape."""
+    if not isinstance(ancestors, Tensor) or ancestors.dtype is not torch.int64:
+        found = ancestors.dtype if isinstance(ancestors, Tensor) else type(ancestors).__name__
+        raise TypeError(f"{name} must be an int64 tensor, not {found}")
+    if not ancestors.ndim:
+        raise ValueError(f"{name} must have shape [..., M], not []")
+    return ancestors.shape
+
+
 def check_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     """Requires two tensors on one device."""
     if not (tensor.is_cpu and other.is_cpu) and tensor.device != other.device:

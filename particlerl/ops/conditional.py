@@ -6,9 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from particlerl.ops.checks import check_companion, check_count, check_device, check_log_weights
+from particlerl.ops.checks import (
+    check_ancestors,
+    check_companion,
+    check_count,
+    check_device,
+    check_log_weights,
+)
 from particlerl.ops.gather import gather
-from particlerl.ops.indices import check_ancestors
 from particlerl.ops.methods import BAD_UNIFORMS
 from particlerl.ops.normalize import normalize
 from particlerl.ops.require import require

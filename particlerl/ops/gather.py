@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from particlerl.ops.checks import check_particles, spread
+from particlerl.ops.checks import check_ancestors, check_particles, spread
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
 
 Particles = TypeVar("Particles")
@@ -18,12 +17,7 @@ def gather(particles: Particles, ancestors: Tensor) -> Particles:
     `particles` is a tensor `[..., K, *event]` of any dtype, or a pytree of them in which None passes
     through. `ancestors` is int64 `[..., M]`, in any order. The gradient is summed in a fixed order.
     """
-    if not isinstance(ancestors, Tensor) or ancestors.dtype is not torch.int64:
-        found = ancestors.dtype if isinstance(ancestors, Tensor) else type(ancestors).__name__
-        raise TypeError(f"ancestors must be an int64 tensor, not {found}")
-    shape = ancestors.shape
-    if not shape:
-        raise ValueError("ancestors must have shape [..., M], not []")
+    shape = check_ancestors("ancestors", ancestors)
     leaves, rebuild = check_particles(particles, shape[:-1], None, "ancestors", ancestors)
     return rebuild(_gather(ancestors, *leaves) if leaves else ())
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from particlerl.ops.checks import check_count, check_device
+from particlerl.ops.checks import check_ancestors, check_count, check_device
 from particlerl.ops.gather import gather
-from particlerl.ops.indices import check_ancestors
 from particlerl.ops.require import require
 
 Particles = TypeVar("Particles")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from particlerl.ops.checks import check_ancestors
 from particlerl.ops.gather import gather
-from particlerl.ops.indices import check_ancestors
 
 
 def trace_paths(particles: Any, ancestors: Tensor | Sequence[Tensor]) -> Any:
