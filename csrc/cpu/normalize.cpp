@@ -17,16 +17,14 @@ void forward(Index rows, Index count, const T* log_weights, T* normalized, T* lo
     });
   }
   for_rows(rows, 60 + count * 3 / 4, threads, [=](Index begin, Index end, int row_threads) {
-    Row<T> row(count);
-    for (Index r = begin; r < end; ++r) {
-      row.weigh(log_weights + r * count, row_threads);
+    for_weighed(log_weights, count, begin, end, row_threads, [&](const Row<T>& row, Index r) PRL_BODY {
       const double log_total = row.log_total();
       log_sum[r] = row.top + log_total;
       ess[r] = row.ess();
       row.for_normalized(log_total, row_threads,
                          [out = normalized + r * count](Index k, auto lanes, auto values)
                              PRL_BODY { store(out + k, values, lanes); });
-    }
+    });
   });
 }
 

@@ -324,21 +324,19 @@ Index resample(bool wide, Index rows, Index count, Index num_samples, int method
         });
       });
     }
-    for_rows(rows, Resampler<T>::cycles(count, num_samples), threads,
-             [&](Index begin, Index end, int row_threads) {
-               Row<T> row(count);
-               Resampler<T> resampler(count, num_samples, method, draw, row_threads);
-               for (Index r = begin; r < end; ++r) {
-                 Index* out = at<Index>(ancestors, r * num_samples);
-                 row.weigh(at<T>(log_weights, r * count), row_threads);
-                 if (row.is_good()) {
-                   resampler(row, r, out);
-                 } else {
-                   write_identity(count, num_samples, out, row_threads);
-                   report(r);
-                 }
-               }
-             });
+    const Index cycles = Resampler<T>::cycles(count, num_samples);
+    for_rows(rows, cycles, threads, [&](Index begin, Index end, int row_threads) {
+      Resampler<T> resampler(count, num_samples, method, draw, row_threads);
+      for_weighed(at<T>(log_weights), count, begin, end, row_threads, [&](Row<T>& row, Index r) PRL_BODY {
+        Index* out = at<Index>(ancestors, r * num_samples);
+        if (row.is_good()) {
+          resampler(row, r, out);
+        } else {
+          write_identity(count, num_samples, out, row_threads);
+          report(r);
+        }
+      });
+    });
   });
   return first_bad < rows ? first_bad : -1;
 }

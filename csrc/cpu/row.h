@@ -189,4 +189,18 @@ class Row : public Tiling {
   alignas(64) T weights_[kTile];
 };
 
+// Calls use(row, r) on each of the rows [begin, end), weighed. Small ones are weighed a few at a time, so
+// that the processor overlaps their chains of reductions.
+template <class T, class Use>
+PRL_INLINE void for_weighed(const T* log_weights, Index count, Index begin, Index end, int threads, Use use) {
+  Row<T> rows[] = {Row<T>(count), Row<T>(count), Row<T>(count), Row<T>(count)};
+  for (const Index batch = count <= kTile / 4 ? std::size(rows) : 1; begin < end; begin += batch) {
+    const Index size = std::min(batch, end - begin);
+#pragma GCC unroll 1
+    for (Index i = 0; i < size; ++i) rows[i].weigh(log_weights + (begin + i) * count, threads);
+#pragma GCC unroll 1
+    for (Index i = 0; i < size; ++i) use(rows[i], begin + i);
+  }
+}
+
 }  // namespace prl::PRL_ISA
