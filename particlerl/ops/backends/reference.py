@@ -8,6 +8,7 @@ from torch import Tensor
 
 from particlerl.ops import outputs
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, bad_index_error, bad_row_error
+from particlerl.ops.require import require
 
 INF = math.inf
 
@@ -15,13 +16,6 @@ INF = math.inf
 def accepts(tensor: Tensor) -> bool:
     """Any device that has float64."""
     return True
-
-
-def _require(valid: Tensor, message: str, error: Callable[[], Exception] | None = None) -> None:
-    if not valid.is_cpu:
-        torch._assert_async(valid.all(), message)
-    elif not valid.all():
-        raise ValueError(message) if error is None else error()
 
 
 def _sum(values: Tensor, axes: Sequence[int] = (-1,)) -> Tensor:
@@ -119,7 +113,7 @@ def _ancestors(
 ) -> tuple[Tensor, Tensor]:
     """Ancestors, and which rows could be resampled. The other rows' ancestors mean nothing."""
     if uniforms is not None:
-        _require((uniforms >= 0) & (uniforms < 1), BAD_UNIFORMS)
+        require((uniforms >= 0) & (uniforms < 1), BAD_UNIFORMS)
         uniforms = uniforms.double()[..., None] if method == "systematic" else uniforms.double()
     else:
         assert seeds is not None
@@ -164,14 +158,14 @@ def resample(
     ancestors, good = _ancestors(log_weights, uniforms, seeds, method, num_samples)
     if check:
         message = "cannot resample a row of log_weights with NaN, +inf or no mass"
-        _require(good, message, lambda: bad_row_error(log_weights, int(good.flatten().int().argmin())))
+        require(good, message, lambda: bad_row_error(log_weights, int(good.flatten().int().argmin())))
     return _results(_or_identity(ancestors, good, log_weights.shape[-1]))
 
 
 def _flat_index(ancestors: Tensor, count: int) -> Tensor:
     """The ancestors' positions once the batch and particle axes are flattened."""
     valid = (ancestors >= 0) & (ancestors < count)
-    _require(valid, "ancestors: index out of bounds", lambda: bad_index_error(ancestors, count))
+    require(valid, "ancestors: index out of bounds", lambda: bad_index_error(ancestors, count))
     rows = torch.arange(math.prod(ancestors.shape[:-1]), device=ancestors.device)
     return (ancestors + rows.view(*ancestors.shape[:-1], 1) * count).flatten()
 
@@ -232,7 +226,7 @@ def step(
 
     if thresholds is None:
         thresholds = ess.new_full((), threshold, dtype=torch.float64)
-    _require((thresholds >= 0) & (thresholds <= 1), BAD_THRESHOLD)
+    require((thresholds >= 0) & (thresholds <= 1), BAD_THRESHOLD)
     ancestors, good = _ancestors(log_weights, uniforms, seeds, method, num_samples)
     resampled = good & ((thresholds == 1) | (ess.double() < thresholds.double() * count))
     ancestors = _or_identity(ancestors, resampled, count)
