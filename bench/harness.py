@@ -96,7 +96,11 @@ def _time_case(case: Case, args: argparse.Namespace) -> dict[str, Any]:
         try:
             case.check(name, call())
         except AssertionError as error:
-            raise SystemExit(f"{name} is wrong on {case.group}, {case.label}: {error}") from error
+            message = f"{name} is wrong on {case.group}, {case.label}: {error}"
+            if name == "ours":
+                raise SystemExit(message) from error
+            print(f"{message}; it is left out")
+            del peers[name]
     for call in case.floors.values():
         call()
     times = measure({"ours": case.ours, **peers, **case.floors}, args.seconds, peers)

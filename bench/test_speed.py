@@ -4,22 +4,14 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-import density
 import gather
 import harness
-import normalize
+import ops
 import pytest
-import resample
-import step
 import torch
 
 ARGS = argparse.Namespace(device="cuda" if torch.cuda.is_available() else "cpu", full=False)
-CASES = {
-    name: build
-    for module in (normalize, resample, gather, step, density)
-    for name, build in module.all_cases(ARGS)
-    if module is not resample or "gaussian" in name
-}
+CASES = dict([*ops.all_cases(ARGS), *gather.all_cases(ARGS)])
 
 
 @pytest.mark.benchmark(max_time=0.1)
