@@ -151,7 +151,7 @@ def run(cases: Iterable[tuple[str, Callable[[], Case]]], args: argparse.Namespac
 def _plot(groups: dict[str, list[dict[str, Any]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 1.1 + 0.45 * len(groups)), dpi=130, layout="constrained")
+    figure = Figure(figsize=(7.5, 0.8 + 0.21 * len(groups)), dpi=130, layout="constrained")
     axes = figure.subplots()
     for position, members in enumerate(groups.values()):
         ratios = [record["ratio"] for record in members]
