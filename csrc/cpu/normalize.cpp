@@ -31,7 +31,7 @@ void forward(Index rows, Index count, const T* log_weights, T* normalized, T* lo
 template <class T>
 struct Backward {
   const T *normalized, *ess, *grad_normalized, *routed, *grad_log_sum, *grad_ess, *log_weights;
-  const bool* skip;
+  const std::uint8_t* skip;
   T *grad, *grad_log_weights;
 
   void run_row(Index r, Tiling& sums, Row<T>& old, int threads) const {
@@ -135,9 +135,15 @@ void normalize_backward(bool wide, Index rows, Index count, Address normalized, 
                         int threads) {
   with_precision(wide, [&](auto zero) {
     using T = decltype(zero);
-    const Backward<T> backward{at<T>(normalized),      at<T>(ess),          at<T>(grad_normalized),
-                               at<T>(routed),          at<T>(grad_log_sum), at<T>(grad_ess),
-                               at<T>(log_weights),     at<bool>(skip),      at<T>(grad),
+    const Backward<T> backward{at<T>(normalized),
+                               at<T>(ess),
+                               at<T>(grad_normalized),
+                               at<T>(routed),
+                               at<T>(grad_log_sum),
+                               at<T>(grad_ess),
+                               at<T>(log_weights),
+                               at<std::uint8_t>(skip),
+                               at<T>(grad),
                                at<T>(grad_log_weights)};
     backward.run(rows, count, threads);
   });
