@@ -54,18 +54,24 @@ AGENTS = {
     ),
     "rnn": Recipe(
         ActorCriticLearner,
-        {"belief": "particlerl.beliefs:Recurrent", "prior": "none"},
+        {
+            "belief": "particlerl.beliefs:Recurrent",
+            "prior": "none",
+            "learning_rate": 2e-3,
+            "minibatches": 2,
+            "head_size": 64,
+        },
         {"learning_rate": 1e-4},
     ),
 }
 
 
 def configure(*, pixels: bool = False, atari: bool = False, **settings: Any) -> Config:
-    """A whole `Config`. Later layers win: defaults, the task's, the agent's, the preset's, `settings`."""
+    """A whole `Config`. Later layers win: defaults, the agent's, the task's, the preset's, `settings`."""
     if unknown := settings.keys() - {field.name for field in fields(Config)}:
         raise UsageError(f"unknown settings: {', '.join(sorted(unknown))}")
     recipe = _recipe(settings.get("agent", Config.agent))
-    layers = (presets.PIXELS if pixels else {}) | (presets.ATARI if atari else {}) | recipe.settings
+    layers = recipe.settings | (presets.PIXELS if pixels else {}) | (presets.ATARI if atari else {})
     if settings.get("preset") == "paper":
         layers |= presets.PAPER | (presets.PAPER_PIXELS if pixels else {}) | recipe.paper
     return Config(**layers | settings).check()
