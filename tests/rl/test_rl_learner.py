@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -182,6 +184,11 @@ def test_units_do_not_matter(scale, offset, prize, tmp_path):
     assert (
         learn_recall(tmp_path, env_kwargs={"scale": scale, "offset": offset, "prize": prize}) > 0.95 * prize
     )
+
+
+def test_the_example_belief_remembers(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    assert learn_recall(tmp_path, agent="rnn", belief="own_belief:LeakyMemory") > 0.95
 
 
 def test_a_belief_of_ones_own_is_plugged_in_by_name(tmp_path):
