@@ -1,6 +1,7 @@
 """Train an agent: `python -m particlerl.train`, or `train(...)` from Python."""
 
 import inspect
+import json
 import re
 import signal
 import statistics
@@ -195,6 +196,7 @@ def _continued(saved: Config, settings: dict[str, Any]) -> Config:
     config = configure(**asdict(saved) | settings)
     for name, value in settings.items():
         before = getattr(saved, name)
+        value = json.loads(json.dumps(value, default=repr))  # as it was saved: a tuple is a list
         if value != before and name not in ("device", "threads") and not (name == "steps" and value > before):
             raise UsageError(f"{flag(name)} {value} conflicts with the saved run, which has {before}")
     return config

@@ -114,6 +114,15 @@ def test_a_saved_run_is_never_changed_by_a_different_command(hike_runs, flags, m
     assert contents(hike_runs[0]) == before
 
 
+def test_a_tuple_among_the_settings_is_no_conflict(tmp_path):
+    def env(lengths):
+        return Counter(lengths[0])
+
+    for steps in 64, 128:
+        train(env, out=tmp_path, resume=True, env_kwargs={"lengths": (3, 4)}, **TINY | {"steps": steps})
+    assert RunFolder(tmp_path).read_checkpoint()["step"] == 128
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
