@@ -1,17 +1,15 @@
 """Offspring counts, and resampling in place for states that are too large to copy."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from particlerl.ops.checks import check_ancestors, check_count, check_device
-from particlerl.ops.gather import gather
+from particlerl.ops.gather import Particles, gather
 from particlerl.ops.require import require
-
-Particles = TypeVar("Particles")
 
 # From this size on, one copy per particle beats indexing, which goes through a temporary.
 _LARGE_PARTICLE_BYTES = 32 * 1024

@@ -18,7 +18,7 @@ except ImportError as error:
 
 from particlerl.ops import layout, outputs
 from particlerl.ops.backends.cpu_memory import Maker, allocate, maker
-from particlerl.ops.backends.pointers import dense, optional
+from particlerl.ops.backends.pointers import dense, optional, readable
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
 
 INSTRUCTION_SETS: tuple[str, ...] = tuple(_cpu.instruction_sets)
@@ -290,21 +290,18 @@ def _plan(kind: str, backward: bool, option: int, operands: layout.Signature) ->
 
 
 def _density(kind: str, backward: bool, option: int, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    addresses = [operand.data_ptr() for operand in operands]
     for operand in operands:
-        if (
-            operand.dtype is torch.float16
-            or operand.is_neg()
-            or (0 in addresses and operand._is_zerotensor())
-        ):
-            readable = [dense(x, _FLOAT if x.dtype is torch.float16 else x.dtype) for x in operands]
+        if operand.dtype is torch.float16:
+            widened = [x.float() if x.dtype is torch.float16 else x for x in operands]
             targets = (outputs.density_backward if backward else outputs.density)(kind, option, *operands)
-            sources = _density(kind, backward, option, readable)
+            sources = _density(kind, backward, option, widened)
             return tuple([target.copy_(source) for target, source in zip(targets, sources, strict=True)])
+    operands = readable(operands)
     makers, plan = _plan(kind, backward, option, layout.signature(operands))
     results = tuple([make() for make in makers])
     if plan is None:
         return tuple([result.zero_() for result in results])
+    addresses = [operand.data_ptr() for operand in operands]
     kernels.density(plan, addresses, [result.data_ptr() for result in results], get_num_threads())
     return results
 

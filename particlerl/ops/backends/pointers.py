@@ -1,5 +1,7 @@
 """Tensors as the back ends that work on pointers need them."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,11 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def plain(tensor: Tensor) -> Tensor:
     """Like `dense`, in the tensor's own dtype."""
     return dense(tensor, tensor.dtype)
+
+
+def readable(operands: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """For the densities, which take any strides, but not torch's lazy negations and zeros."""
+    return tuple([plain(x) if x.is_neg() or x._is_zerotensor() else x for x in operands])
 
 
 def optional(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, int]:

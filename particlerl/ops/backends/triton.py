@@ -13,7 +13,7 @@ from particlerl.kernels.backward import Gradients
 from particlerl.kernels.launch import INTERPRETED
 from particlerl.kernels.weights import Arrays
 from particlerl.ops import outputs
-from particlerl.ops.backends.pointers import plain
+from particlerl.ops.backends.pointers import plain, readable
 
 
 def accepts(tensor: Tensor) -> bool:
@@ -27,11 +27,6 @@ def _plain(*tensors: Tensor | None) -> list[Tensor | None]:
 
 def _real(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
     return tuple([torch.view_as_real(x) if x.is_complex() else x for x in tensors])
-
-
-def _readable(operands: Iterable[Tensor]) -> tuple[Tensor, ...]:
-    """Densities take any strides, but not torch's lazy negations and zeros."""
-    return tuple([plain(x) if x.is_neg() or x._is_zerotensor() else x for x in operands])
 
 
 def normalize(log_weights: Tensor) -> tuple[Tensor, ...]:
@@ -130,8 +125,8 @@ def step_backward(
 
 
 def density(kind: str, event_dims: int, *operands: Tensor) -> tuple[Tensor, ...]:
-    return _density.run(kind, False, event_dims, _readable(operands))
+    return _density.run(kind, False, event_dims, readable(operands))
 
 
 def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, ...]:
-    return _density.run(kind, True, needs, _readable(operands))
+    return _density.run(kind, True, needs, readable(operands))
