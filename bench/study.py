@@ -98,9 +98,9 @@ def score_all(runs: list[Run], workers: int, stage: str) -> dict[Run, float]:
 
 def main(
     out: Path = Path("runs/study"),
-    steps: int = 400_000,
+    steps: int = 250_000,
     seeds: int = 3,
-    rates: tuple[float, ...] = (1e-3, 2e-3, 4e-3),
+    rates: tuple[float, ...] = (1.5e-3, 3e-3, 6e-3),
     episodes: int = 1000,
     workers: int = 2,
 ) -> None:
