@@ -14,13 +14,13 @@ from particlerl import presets
 from particlerl.beliefs import Belief
 from particlerl.config import Config, UsageError
 from particlerl.inputs import Preprocessor
-from particlerl.learners import ActorCriticLearner
+from particlerl.learners import ActorCriticLearner, Learner
 from particlerl.runs import RunFolder
 from particlerl.spaces import Spaces
 
 
 class Recipe(NamedTuple):
-    learner: type[ActorCriticLearner]
+    learner: type[Learner]
     settings: presets.Settings  # the belief among them
     paper: presets.Settings  # on top of the paper preset
 
@@ -74,6 +74,8 @@ def configure(*, pixels: bool = False, atari: bool = False, **settings: Any) -> 
     layers = recipe.settings | (presets.PIXELS if pixels else {}) | (presets.ATARI if atari else {})
     if settings.get("preset") == "paper":
         layers |= presets.PAPER | (presets.PAPER_PIXELS if pixels else {}) | recipe.paper
+    elif settings.get("preset") == "wide":
+        layers |= presets.WIDE
     return Config(**layers | settings).check()
 
 

@@ -37,8 +37,8 @@ class Config:
     """Any Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0, or the path of a .pomdp file."""
     env_kwargs: JsonObject = field(default_factory=dict)
     """Keyword arguments of the environment."""
-    preset: Literal["default", "paper"] = "default"
-    """The tuned settings, or the published ones."""
+    preset: Literal["default", "paper", "wide"] = "default"
+    """The tuned settings, the published ones, or many environments in bfloat16 for a GPU."""
     steps: int = 1_000_000
     """Agent steps over all environments, rounded up to a whole rollout."""
     seed: int = 0
@@ -49,6 +49,9 @@ class Config:
     """CPU threads for torch, or 0 for torch's own choice. The default networks are too small to use more."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """Precision of the networks. Weights of particles and losses stay in float32."""
+
+    cuda_graphs: bool = True
+    """On a GPU, replay acting and the update as CUDA graphs."""
 
     # What the agent sees
     flicker: float | None = None

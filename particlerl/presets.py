@@ -25,6 +25,16 @@ PIXELS: Settings = {
 
 ATARI: Settings = {"clip_rewards": True, "stagger": 0}
 
+# Few, large updates, which keep a GPU and many cores of emulators busy. Not tuned.
+WIDE: Settings = {
+    "threads": 0,
+    "precision": "bfloat16",
+    "num_envs": 256,
+    "rollout": 16,
+    "epochs": 2,
+    "minibatches": 4,
+}
+
 PAPER: Settings = {
     "threads": 0,
     "algorithm": "a2c",

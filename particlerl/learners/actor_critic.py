@@ -1,19 +1,18 @@
 """The on-policy learner: A2C or PPO, with the SMC bound and the KL from a prior policy."""
 
-import math
 from collections import deque
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
 from torch.utils._pytree import tree_map
 
 from particlerl.beliefs import Tensors
 from particlerl.config import Config
 from particlerl.inputs import Inputs
+from particlerl.learners.base import Learner, finite_means
 from particlerl.learners.network import ActorCritic
-from particlerl.learners.optimizers import make_optimizers
+from particlerl.learners.optimizers import Descent
 from particlerl.learners.value import average_advantages, generalized_advantages
 from particlerl.stream import Stream
 
@@ -77,24 +76,20 @@ def losses(network: ActorCritic, rollout: Rollout, config: Config) -> Tensors:
     return {**terms, "ess": ess.mean(), "loss": loss}
 
 
-class ActorCriticLearner:
+class ActorCriticLearner(Learner):
     """Collects a rollout without gradients, then replays it to learn."""
 
     network_class = ActorCritic
 
     def __init__(self, network: ActorCritic, config: Config) -> None:
         self.network, self.config = network, config
-        self.optimizers = make_optimizers(network, config)
-        self._parameters = list(network.parameters())
+        self.descent = Descent(network.parameters(), config)
         self._state = network.initial_state(config.num_envs)
         self._window: deque[tuple[Tensors, Inputs, Tensors]] = deque(maxlen=config.history + config.rollout)
 
     def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
-        """Act and learn once, at `progress` in [0, 1) through the run. Returns means of the loss's terms."""
         config = self.config
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = config.learning_rate * (1 - progress if config.anneal else 1)
+        self.descent.schedule(progress)
         rollout = self.collect(stream)
         if config.normalize_returns:
             self.network.value.rescale(rollout.target)
@@ -104,7 +99,7 @@ class ActorCriticLearner:
         for _ in range(config.epochs):
             order = torch.randperm(config.num_envs, device=self.network.device)
             records += [self.update(rollout.select(envs)) for envs in order.tensor_split(config.minibatches)]
-        return _finite_means(records)
+        return finite_means(records)
 
     def collect(self, stream: Stream) -> Rollout:
         """Act for `config.rollout` steps, and estimate advantages."""
@@ -136,31 +131,12 @@ class ActorCriticLearner:
     def update(self, rollout: Rollout) -> Tensors:
         """One optimiser step, on tensors alone."""
         terms = losses(self.network, rollout, self.config)
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
-        terms["loss"].backward()
-        terms["grad_norm"] = clip_grad_norm_(self._parameters, self.config.max_grad_norm, foreach=True)
-        for optimizer in self.optimizers:
-            optimizer.step()
+        terms["grad_norm"] = self.descent.step(terms["loss"])
         self.network.update_prior()
         return {name: term.detach() for name, term in terms.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+        return self.descent.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-
-
-def _finite_means(records: list[Tensors]) -> dict[str, float]:
-    """Each term's mean over the updates, or an error that names the first terms to break.
-
-    This is the only wait for the device while learning.
-    """
-    table = torch.stack([torch.stack(list(record.values())) for record in records]).cpu()
-    for row in table.tolist():
-        broken = [f"{name} is {x}" for name, x in zip(records[0], row, strict=True) if not math.isfinite(x)]
-        if broken:
-            raise FloatingPointError(f"the update is not finite: {', '.join(broken)}")
-    return dict(zip(records[0], table.mean(0).tolist(), strict=True))
+        self.descent.load_state_dict(state)
