@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from particlerl.beliefs import Belief, BeliefOutput, ParticleFilter, Tensors
 from particlerl.config import Config, UsageError
@@ -66,14 +67,29 @@ class ActorCritic(nn.Module):
             if self.summary is not None:
                 features = self.summary(features, log_weights).unsqueeze(-2)
                 log_weights = log_weights.new_zeros(features.shape[:-1])
-            return Output(
-                self.policy(features, log_weights), self.value(features, log_weights), belief, features
-            )
+            return self._heads(belief, features, log_weights)
+
+    def join(self, outputs: list[Output]) -> Output:
+        """Consecutive outputs as one, with the policy and the value that the heads give now."""
+        columns = [(o.belief._replace(state={}), o.features, o.policy.log_weights) for o in outputs]
+        belief, features, log_weights = tree_map(
+            lambda *parts: None if parts[0] is None else torch.cat(parts), *columns
+        )
+        with self.autocast():
+            return self._heads(belief._replace(state=outputs[-1].belief.state), features, log_weights)
+
+    def _heads(self, belief: BeliefOutput, features: Tensor, log_weights: Tensor) -> Output:
+        return Output(self.policy(features, log_weights), self.value(features, log_weights), belief, features)
 
     def step(self, inputs: Inputs, state: Tensors) -> tuple[Output, Tensors]:
         """One step with fresh draws, and those draws, [1, B, ...]."""
         draws = {name: tensor[None] for name, tensor in self.belief.draw(state).items()}
         return self(inputs, state, draws), draws
+
+    def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
+        """The state from which `forward` goes on after these steps."""
+        with self.autocast():
+            return self.belief.advance(inputs, state, draws)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.precision == "bfloat16")
