@@ -1,5 +1,6 @@
 """The table of agents, and an agent that acts alone."""
 
+import inspect
 import pkgutil
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -174,6 +175,10 @@ def _belief(spaces: Spaces, config: Config) -> Belief:
         ) from error
     if not (isinstance(belief, type) and issubclass(belief, Belief)):
         raise UsageError(f"{config.belief} is not a subclass of particlerl.beliefs.Belief")
+    try:
+        inspect.signature(belief).bind(spaces, config, **config.belief_kwargs)
+    except TypeError as error:
+        raise UsageError(f"--belief-kwargs do not fit {config.belief}: {error}") from error
     return belief(spaces, config, **config.belief_kwargs)
 
 

@@ -28,11 +28,12 @@ class Config:
     """Train an agent on a partially observable task.
 
     The defaults shown are those of the joint agent on vector observations. --agent, --preset and
-    pixel observations change some of them (docs/agents.md), and a flag overrides all three.
+    pixel observations change some of them (docs/agents.md, docs/off-policy.md), and a flag overrides
+    all three.
     """
 
     agent: str = "joint"
-    """joint, dvrl, dpfrl or rnn."""
+    """joint, dvrl, dpfrl or rnn; or, from a replay buffer, dqn, dbqn, drqn, adrqn, ddrqn or vrm."""
     env: str = "particlerl/MountainHike-v0"
     """Any Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0, or the path of a .pomdp file."""
     env_kwargs: JsonObject = field(default_factory=dict)
@@ -40,7 +41,7 @@ class Config:
     preset: Literal["default", "paper", "wide"] = "default"
     """The tuned settings, the published ones, or many environments in bfloat16 for a GPU."""
     steps: int = 1_000_000
-    """Agent steps over all environments, rounded up to a whole rollout."""
+    """Agent steps over all environments and processes, rounded up to a whole rollout."""
     seed: int = 0
     """Seeds the networks, the agent's draws and the environments."""
     device: str = "auto"
@@ -52,6 +53,8 @@ class Config:
 
     cuda_graphs: bool = True
     """On a GPU, replay acting and the update as CUDA graphs."""
+    overlap: bool = False
+    """Make a rollout's updates while the environments step through the next one, so one rollout late."""
 
     # What the agent sees
     flicker: float | None = None
@@ -86,6 +89,8 @@ class Config:
     """Mix one policy per particle, or summarise the particles first, as DVRL (gru) or DPFRL (moments)."""
     moment_function: Literal["exp", "relu"] = "exp"
     """The function under the mean in the moments summary: exp in DPFRL's paper, relu in its code."""
+    frames: int = 1
+    """Observations that dqn sees at once."""
 
     # Sizes
     hidden_size: int = 64
@@ -101,7 +106,7 @@ class Config:
     decoder_layers: int = 1
     """Hidden layers in the models of vector observations and rewards."""
     head_size: int = 160
-    """Width of the hidden layer of the policy and the value; 0 makes them linear."""
+    """Width of the hidden layer of the policy and the value (vrm has two); 0 makes them linear."""
     batch_norm: bool = False
     """Batch normalisation where DVRL has it, with the statistics of each time step."""
     min_std: float = 0.1
@@ -111,7 +116,7 @@ class Config:
     algorithm: Literal["ppo", "a2c"] = "ppo"
     """The policy loss: PPO's clipped ratio, or the plain policy gradient."""
     num_envs: int = 64
-    """Environments stepped together."""
+    """Environments stepped together, in each process under torchrun."""
     rollout: int = 16
     """Steps of each environment between updates."""
     history: int = 0
@@ -131,11 +136,11 @@ class Config:
     clip_range: float = 0.2
     """PPO's bound on the change of an action's probability."""
     normalize_returns: bool = True
-    """Standardise advantages and value targets, so that the scale of rewards does not matter."""
+    """Rescale advantages and value targets, so that the scale of rewards does not matter."""
     value_coef: float = 0.5
     """Weight of the value loss."""
     entropy_coef: float = 0.005
-    """Weight of the entropy bonus."""
+    """Weight of the entropy bonus. vrm starts from it, and tunes it."""
     elbo_coef: float = 0.3
     """Weight of the SMC bound; 0 is the "no ELBO" ablation."""
     kl_coef: float = 0.01
@@ -154,6 +159,36 @@ class Config:
     """Lower the learning rate linearly to 0 over the run."""
     max_grad_norm: float = 0.5
     """Gradients are scaled down to this norm."""
+
+    # Learning from a replay buffer
+    replay_size: int = 100_000
+    """Steps that the buffer holds."""
+    warmup: int = 1000
+    """Steps of random actions before the first update."""
+    updates: int = 8
+    """Optimiser steps after each rollout."""
+    batch_size: int = 64
+    """Windows in each update."""
+    window: int = 1
+    """Consecutive steps of one episode that a window learns from."""
+    burn_in: int = 0
+    """Steps before a window that set its first state, without gradients."""
+    target_period: int = 2000
+    """Steps between copies of the Q-network into its target."""
+    final_epsilon: float = 0.05
+    """The probability of a random action falls linearly from 1 to this."""
+    exploration_steps: int | None = None
+    """The length of that fall. By default a third of the run."""
+    td_loss: Literal["squared", "huber"] = "squared"
+    """The loss of a TD error. Huber's, as published, discounts rare large rewards."""
+    target_rate: float = 0.005
+    """Share of vrm's critics mixed into their targets after each optimiser step."""
+    pretraining: int = 1000
+    """Updates of vrm's model after the warm-up, before its first impression is frozen."""
+    model_updates: int = 1
+    """Updates of vrm's model after each rollout."""
+    model_learning_rate: float = 3e-3
+    """The step size for vrm's model."""
 
     # Records
     log_steps: int = 2048
@@ -178,11 +213,32 @@ class Config:
             raise UsageError(
                 f"--summary {self.summary} has no policy per particle: add --no-prior-in-weights"
             )
+        if self.overlap and self.algorithm != "ppo":
+            raise UsageError(
+                "--overlap learns from an older policy's actions: use --algorithm ppo, or --no-overlap"
+            )
         return self
 
 
-_FRACTIONS = {"flicker", "soft_resampling", "discount", "gae_lambda", "prior_rate"}
-_MAY_BE_ZERO = {"seed", "threads", "stagger", "head_size", "history", "checkpoint_seconds"}
+_FRACTIONS = {
+    "flicker",
+    "soft_resampling",
+    "discount",
+    "gae_lambda",
+    "prior_rate",
+    "final_epsilon",
+    "target_rate",
+}
+_MAY_BE_ZERO = {
+    "seed",
+    "threads",
+    "stagger",
+    "head_size",
+    "history",
+    "checkpoint_seconds",
+    "warmup",
+    "burn_in",
+}
 
 
 def _check_number(name: str, value: Any, *, whole: bool) -> None:

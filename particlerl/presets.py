@@ -29,6 +29,7 @@ ATARI: Settings = {"clip_rewards": True, "stagger": 0}
 WIDE: Settings = {
     "threads": 0,
     "precision": "bfloat16",
+    "overlap": True,
     "num_envs": 256,
     "rollout": 16,
     "epochs": 2,

@@ -1,22 +1,29 @@
-"""A run folder: `config.json`, `checkpoint.pt`, `metrics.jsonl` and `tensorboard/`."""
+"""A run folder: `config.json`, `checkpoint.pt`, `metrics.jsonl`, `tensorboard/` and perhaps `replay/`."""
 
+import io
 import json
 import os
 import pickle
+import time
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
 from particlerl.config import Config, UsageError
+from particlerl.ring import Ring, Rows, Span
 
 # Raise it with any change to the fields of Config or the keys of a checkpoint, and convert older
-# folders as they are read: tests/rl/format-1 must keep opening.
-FORMAT = 1
+# folders as they are read: tests/rl/format-* must keep opening. The fields that format 1 lacks take
+# their defaults.
+FORMAT = 2
 
 
 class RunFolder:
@@ -27,6 +34,7 @@ class RunFolder:
         self.config_file = self.path / "config.json"
         self.checkpoint_file = self.path / "checkpoint.pt"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.replay_folder = self.path / "replay"
 
     def holds_run(self) -> bool:
         return any(file.exists() for file in (self.config_file, self.checkpoint_file, self.metrics_file))
@@ -63,15 +71,56 @@ class RunFolder:
         _replace(self.config_file, lambda file: file.write(text.encode()))
 
     def read_checkpoint(self) -> dict[str, Any]:
+        """A learner's `"replay"` is an iterator for `Ring.restore`, which reads nothing until it is used."""
         try:
             checkpoint = torch.load(self.checkpoint_file, map_location="cpu", weights_only=True)
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
-            raise UsageError(f"cannot read {self.checkpoint_file}: {error}") from error
+            raise _unreadable(self.checkpoint_file, error) from error
         _check_format(checkpoint, self.checkpoint_file)
+        if "replay" in (learner := checkpoint.get("learner", {})):
+            learner["replay"] = map(self._read_piece, learner["replay"])
         return checkpoint
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
-        _replace(self.checkpoint_file, lambda file: torch.save({"format": FORMAT, **state}, file))
+        """If the learner's `"replay"` is a `Ring`, its new rows go to `replay/`, and the checkpoint lists the
+        files. Those of the last checkpoint stay until the new one is in place."""
+        ring = state.get("learner", {}).get("replay")
+        if not isinstance(ring, Ring):
+            return self._write_state(state)
+        with _writing(self.replay_folder):
+            self.replay_folder.mkdir(exist_ok=True)
+        new = ring.unsaved()
+        spans = [span for span in ring.saved if span[1] > ring.start] + new
+        try:
+            for span in new:
+                _replace(self._piece_file(span), partial(np.savez, **ring.view(span)))
+            _sync(self.replay_folder)
+            self._write_state(state | {"learner": state["learner"] | {"replay": spans}})
+        except UsageError:
+            self._keep_pieces(ring.saved)
+            raise
+        ring.saved = spans
+        _sync(self.path)
+        self._keep_pieces(spans)
+
+    def _write_state(self, state: dict[str, Any]) -> None:
+        data = io.BytesIO()  # torch.save would report a full disk as a fault of its own
+        torch.save({"format": FORMAT, **state}, data)
+        _replace(self.checkpoint_file, lambda file: file.write(data.getbuffer()))
+
+    def _piece_file(self, span: Span) -> Path:
+        return self.replay_folder / f"steps-{span[0]}-{span[1]}.npz"
+
+    def _read_piece(self, span: Span) -> tuple[Span, Rows]:
+        try:
+            with self._piece_file(span).open("rb") as file:
+                return span, dict(np.load(file))
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+            raise _unreadable(self._piece_file(span), error) from error
+
+    def _keep_pieces(self, spans: list[Span]) -> None:
+        for file in set(self.replay_folder.glob("steps-*.npz*")) - set(map(self._piece_file, spans)):
+            file.unlink()
 
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole line. A live or killed run may end in half a line."""
@@ -84,25 +133,38 @@ class RunFolder:
     @contextmanager
     def metrics_writer(self, step: int) -> Iterator[Callable[[dict[str, float]], None]]:
         """A function that logs a line, after dropping whatever was logged later than `step`."""
-        from torch.utils.tensorboard import SummaryWriter  # a second to import, which readers need not pay
-
         kept = (
             [line for line in self.read_metrics() if line["step"] <= step]
             if self.metrics_file.exists()
             else []
         )
         _replace(self.metrics_file, lambda file: file.writelines(_encode(line) for line in kept))
-        with (
-            self.metrics_file.open("ab", buffering=0) as file,
-            SummaryWriter(self.path / "tensorboard", purge_step=step + 1, flush_secs=10) as board,
-        ):
+        board = self.path / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        _append(
+            board,
+            _events(
+                {"file_version": "brain.Event:2"}, {"step": step + 1, "session_log": {"status": "START"}}
+            ),
+        )
 
-            def write(line: dict[str, float]) -> None:
-                file.write(_encode(line))
-                for name in line.keys() - {"step"}:
-                    board.add_scalar(name, line[name], line["step"])
+        def write(line: dict[str, float]) -> None:
+            scalars = [{"tag": name, "simple_value": line[name]} for name in line.keys() - {"step"}]
+            _append(self.metrics_file, _encode(line))
+            _append(board, _events({"step": line["step"], "summary": {"value": scalars}}))
 
-            yield write
+        yield write
+
+
+def _events(*events: dict[str, Any]) -> bytes:
+    """Records for TensorBoard. Its own writer works in a thread, where a full disk would be a traceback."""
+    # Slow to import, which readers need not pay.
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    data = io.BytesIO()
+    for event in events:
+        RecordWriter(data).write(Event(wall_time=time.time(), **event).SerializeToString())
+    return data.getvalue()
 
 
 def _encode(line: dict[str, float]) -> bytes:
@@ -118,11 +180,45 @@ def _check_format(saved: Any, file: Path) -> None:
         )
 
 
+def _unreadable(file: Path, error: Exception) -> UsageError:
+    return UsageError(
+        f"cannot read {file}: {getattr(error, 'strerror', None) or 'it is cut short or damaged'}"
+    )
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _append(path: Path, data: bytes) -> None:
+    with _writing(path):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as file:
+            file.write(data)
+
+
 def _replace(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Leave either the old file or the whole new one, whenever the process or the machine stops."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    draft = path.with_name(path.name + ".partial")
+    try:
+        with _writing(path):
+            with draft.open("wb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _sync(folder: Path) -> None:
+    """Put a folder's renames on the disk, so that they outlast a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

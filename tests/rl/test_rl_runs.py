@@ -17,7 +17,7 @@ from particlerl.agents import load
 from particlerl.config import UsageError, flag
 from particlerl.evaluate import evaluate
 from particlerl.learners import actor_critic
-from particlerl.runs import RunFolder
+from particlerl.runs import FORMAT, RunFolder
 from particlerl.train import main, train
 
 FLAGS = [word for name, value in TINY.items() if name != "progress" for word in (flag(name), str(value))]
@@ -45,7 +45,7 @@ def test_the_command_shows_progress_and_writes_a_run_folder(tmp_path, monkeypatc
     first, second = (Path(line) for line in out.splitlines())
     assert first != second and "100%" in err and "return=" in err
     config = json.loads((first / "config.json").read_text())
-    assert (config["format"], config["env_kwargs"], config["anneal"]) == (1, {"noise": 0}, False)
+    assert (config["format"], config["env_kwargs"], config["anneal"]) == (FORMAT, {"noise": 0}, False)
     lines = RunFolder(first).read_metrics()
     assert [line["step"] for line in lines] == [16, 32, 48]
     assert "return" not in lines[0] and -30 <= lines[-1]["return"] < -15 and lines[-1]["seconds"] > 0
@@ -148,8 +148,8 @@ def test_bad_flags_are_named_and_leave_nothing_behind(flags, message, tmp_path, 
 
 def test_newer_and_damaged_files_are_refused_with_their_name(tmp_path):
     train(out=tmp_path, **TINY)
-    torch.save(checkpoint(tmp_path) | {"format": 2}, tmp_path / "checkpoint.pt")
-    with pytest.raises(UsageError, match=r"checkpoint\.pt has format 2"):
+    torch.save(checkpoint(tmp_path) | {"format": FORMAT + 1}, tmp_path / "checkpoint.pt")
+    with pytest.raises(UsageError, match=rf"checkpoint\.pt has format {FORMAT + 1}"):
         load(tmp_path)
     (tmp_path / "checkpoint.pt").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(UsageError, match=r"cannot read .*checkpoint\.pt"):
