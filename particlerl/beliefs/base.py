@@ -1,7 +1,7 @@
 """The interface between a belief and a learner."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -27,6 +27,9 @@ class Belief(nn.Module, ABC):
     """
 
     feature_size: int
+    capturable: ClassVar[bool] = False
+    """Set it if `draw` and `forward` are torch operations alone, and never read a value on the host: a GPU
+    then replays them as CUDA graphs. A subclass must set it again."""
 
     @abstractmethod
     def initial_state(self, batch: int) -> Tensors:

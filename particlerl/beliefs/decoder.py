@@ -5,22 +5,21 @@ Each model takes the code of the action [T, B, A] and a particle's features [T, 
 """
 
 import math
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import particlerl as prl
-from particlerl.beliefs.encoder import CONVOLUTIONS, brightness, channels_last, feature_maps, image_activation
+from particlerl.beliefs.convolutions import deconvolution_layers, feature_maps
+from particlerl.beliefs.encoder import brightness
 from particlerl.beliefs.layers import (
-    RELU_GAIN,
     OverTime,
     SplitLinear,
     SplitMLP,
     activation,
     full_precision,
     gaussian,
-    orthogonal,
     split_mlp,
 )
 from particlerl.config import Config
@@ -63,54 +62,28 @@ class RewardModel(VectorModel):
         return super().log_prob(action, features, value)
 
 
-class ToPixels(nn.ConvTranspose2d):
-    """`ConvTranspose2d` with a square kernel that is a multiple of the stride, and few output channels.
-
-    With one channel there is nothing to vectorise over. The stride² phases of the output are
-    therefore computed as the channels of a small convolution, and then interleaved.
-    """
-
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        assert self.bias is not None
-        stride = self.stride[0]
-        taps = self.kernel_size[0] // stride
-        weight = F.pixel_unshuffle(self.weight, stride).flip(2, 3).transpose(0, 1)
-        phases = F.conv2d(input, weight, padding=taps - 1)
-        pixels = F.pixel_shuffle(phases, stride)
-        if any(self.output_padding):
-            pixels = F.pad(pixels, (0, self.output_padding[1], 0, self.output_padding[0]))
-        return pixels + self.bias[:, None, None]
-
-
 class ImageModel(nn.Module):
     """The image encoder in reverse, giving the logits of a Bernoulli law for each pixel."""
 
     def __init__(self, features: int, shape: tuple[int, ...], config: Config) -> None:
         super().__init__()
-        maps = feature_maps(shape)
-        width = math.prod(maps[-1])
-        layers = [*activation(width, config.batch_norm), nn.Unflatten(1, maps[-1])]
-        for depth, (channels, kernel, stride) in reversed(list(enumerate(CONVOLUTIONS))):
-            outputs, height, across = maps[depth]
-            dropped = ((height - kernel) % stride, (across - kernel) % stride)  # by the encoder's stride
-            if depth:
-                layer = nn.ConvTranspose2d(channels, outputs, kernel, stride, output_padding=dropped)
-                layers += [
-                    channels_last(orthogonal(layer, RELU_GAIN)),
-                    *image_activation(outputs, config.batch_norm),
-                ]
-            else:
-                layers.append(orthogonal(ToPixels(channels, outputs, kernel, stride, output_padding=dropped)))
-        self.net = SplitMLP(SplitLinear(config.action_layer_size, features, width), OverTime(*layers))
+        smallest = feature_maps(shape)[-1]
+        width = math.prod(smallest)
+        layers = [*activation(width, config.batch_norm), nn.Unflatten(1, smallest)]
+        layers += deconvolution_layers(shape, config.batch_norm)
+        self.net: Any = SplitMLP(SplitLinear(config.action_layer_size, features, width), OverTime(*layers))
 
     def logits(self, action: Tensor, features: Tensor) -> Tensor:
         """[T, B, K, C, H, W]."""
-        return self.net(self.net.share(action), features)
+        return self.net.rest[-1].assemble(self.net(self.net.share(action), features))
 
     def log_prob(self, action: Tensor, features: Tensor, value: Tensor) -> Tensor:
-        return prl.bernoulli_log_prob(
-            brightness(value).unsqueeze(2), self.logits(action, features), event_dims=3
-        )
+        last, value = self.net.rest[-1], value.unsqueeze(2)
+        if any(last.output_padding):
+            logits = self.logits(action, features)
+        else:  # it is cheaper to cut one image into tiles than to assemble K
+            logits, value = self.net(self.net.share(action), features), last.cut(value)
+        return prl.bernoulli_log_prob(brightness(value), logits, event_dims=3)
 
 
 def observation_models(features: int, spaces: Spaces, config: Config) -> dict[str, VectorModel | ImageModel]:

@@ -23,6 +23,8 @@ class DiscriminativeFilter(Belief):
     cancel in the normalisation. There is no evidence; only the policy and the value train it.
     """
 
+    capturable = True
+
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
         self.config = config

@@ -1,28 +1,16 @@
 """Codes of the observation, the previous action and the previous reward."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from particlerl.beliefs.layers import RELU_GAIN, OverTime, activation, dense, linear, orthogonal
+from particlerl.beliefs.convolutions import CONVOLUTIONS, Stack, convolution_layers, feature_maps
+from particlerl.beliefs.layers import RELU_GAIN, OverTime, activation, dense, linear
 from particlerl.config import Config
 from particlerl.inputs import Inputs
 from particlerl.spaces import Spaces
-
-CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (32, 3, 1))  # channels, kernel, stride
-
-
-def feature_maps(image_shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """(channels, height, width) of an image, and of it after each convolution."""
-    shapes = [image_shape]
-    for channels, kernel, stride in CONVOLUTIONS:
-        shapes.append((channels, *((side - kernel) // stride + 1 for side in shapes[-1][1:])))
-    return shapes
-
-
-def image_activation(channels: int, batch_norm: bool) -> list[nn.Module]:
-    return [*([nn.BatchNorm2d(channels)] if batch_norm else []), nn.ReLU(inplace=True)]
 
 
 def brightness(image: Tensor) -> Tensor:
@@ -36,21 +24,39 @@ class Codes(NamedTuple):
     keep: Tensor  # [T, B, 1, 1]: 0 where an episode starts and 1 elsewhere, to multiply states [B, K, H] by
 
 
-class InputEncoder(nn.Module):
-    """`Inputs` → `Codes`, for any spaces: DVRL's convolutions on images, and two layers on the rest."""
+class ObservationEncoder(nn.ModuleDict):
+    """Convolutions on each image and two layers on the vector. `frames` observations lie along axis 2."""
 
-    def __init__(self, spaces: Spaces, config: Config) -> None:
+    def __init__(
+        self, spaces: Spaces, config: Config, convolutions: Stack = CONVOLUTIONS, frames: int = 1
+    ) -> None:
         super().__init__()
         width, norm = config.layer_size, config.batch_norm
-        self.observation = nn.ModuleDict()
-        self.size = config.action_layer_size * (2 if config.reward_in_filter else 1)
+        self.size = 0
         for key, part in spaces.images.items():
-            self.observation[key] = _image_encoder(part.image_shape, norm)
-            self.size += torch.Size(feature_maps(part.image_shape)[-1]).numel()
+            shape = (frames * part.image_shape[0], *part.image_shape[1:])
+            self[key] = OverTime(*convolution_layers(shape, norm, convolutions), nn.Flatten(), event_dims=3)
+            self.size += math.prod(feature_maps(shape, convolutions)[-1])
         if spaces.vector_size:
-            layers = [*_input_layer(spaces.vector_size, width, norm), *dense(width, width, norm)]
-            self.observation["vector"] = OverTime(*layers)
+            self["vector"] = OverTime(
+                *_input_layer(frames * spaces.vector_size, width, norm), *dense(width, width, norm)
+            )
             self.size += width
+
+    def forward(self, observation: dict[str, Tensor]) -> Tensor:
+        """[T, B, size]."""
+        codes = [encode(brightness(observation[key])) for key, encode in self.items()]
+        return codes[0] if len(codes) == 1 else torch.cat(codes, dim=-1)
+
+
+class InputEncoder(nn.Module):
+    """`Inputs` → `Codes`, for any spaces."""
+
+    def __init__(self, spaces: Spaces, config: Config, convolutions: Stack = CONVOLUTIONS) -> None:
+        super().__init__()
+        norm = config.batch_norm
+        self.observation = ObservationEncoder(spaces, config, convolutions)
+        self.size = self.observation.size + config.action_layer_size * (2 if config.reward_in_filter else 1)
         self.action_features = ActionFeatures(spaces)
         self.action = OverTime(*_input_layer(spaces.action.size, config.action_layer_size, norm))
         self.reward = None
@@ -60,7 +66,7 @@ class InputEncoder(nn.Module):
 
     def forward(self, inputs: Inputs) -> Codes:
         keep = (~inputs.first).unsqueeze(-1).to(inputs.reward.dtype)
-        codes = [encode(brightness(inputs.observation[key])) for key, encode in self.observation.items()]
+        codes = [self.observation(inputs.observation)]
         action = self.action(self.action_features(inputs.action).to(keep.dtype))
         codes.append(action * keep)
         if self.reward is not None:
@@ -93,16 +99,3 @@ def _input_layer(inputs: int, outputs: int, batch_norm: bool) -> list[nn.Module]
     """An orthogonal matrix keeps a vector's length, so widening a few inputs would leave each unit faint."""
     widening = 1.0 if batch_norm else max(1.0, outputs / inputs) ** 0.5
     return [linear(inputs, outputs, RELU_GAIN * widening), *activation(outputs, batch_norm)]
-
-
-def _image_encoder(shape: tuple[int, ...], batch_norm: bool) -> nn.Module:
-    layers: list[nn.Module] = []
-    for (inputs, _, _), (outputs, kernel, stride) in zip(feature_maps(shape), CONVOLUTIONS, strict=False):
-        convolution = orthogonal(nn.Conv2d(inputs, outputs, kernel, stride), RELU_GAIN)
-        layers += [channels_last(convolution), *image_activation(outputs, batch_norm)]
-    return OverTime(*layers, nn.Flatten(), event_dims=3)
-
-
-def channels_last(convolution: nn.Module) -> nn.Module:
-    """The layout in which convolutions run fastest, on CPUs and GPUs."""
-    return convolution.to(memory_format=torch.channels_last)

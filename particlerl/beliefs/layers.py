@@ -23,8 +23,30 @@ def orthogonal(layer: Layer, gain: float = 1.0) -> Layer:
     return layer
 
 
+class Linear(nn.Linear):
+    """`torch.nn.Linear` that runs large float32 products on a CPU as 1 × 1 convolutions.
+
+    torch gives those to oneDNN, and products to MKL, which is half as fast on AMD's processors.
+    """
+
+    LARGE = 2**22  # multiplications, from which that outweighs a convolution's longer set-up
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (
+            input.numel() * self.out_features < self.LARGE
+            or min(self.in_features, self.out_features, input.numel() // self.in_features) < 32
+            or not (input.is_cpu and input.dtype == torch.float32 and torch.backends.mkldnn.is_available())
+            or torch.is_autocast_enabled("cpu")
+        ):
+            return F.linear(input, self.weight, self.bias)
+        row = input.reshape(1, 1, -1, self.in_features).permute(0, 3, 1, 2)
+        # A dilation means nothing to one tap, but makes torch choose oneDNN on a single thread too.
+        product = F.conv2d(row, self.weight[..., None, None], self.bias, dilation=2)
+        return product.permute(0, 2, 3, 1).reshape(*input.shape[:-1], -1)
+
+
 def linear(inputs: int, outputs: int, gain: float = 1.0, *, bias: bool = True) -> nn.Linear:
-    return orthogonal(nn.Linear(inputs, outputs, bias), gain)
+    return orthogonal(Linear(inputs, outputs, bias), gain)
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -45,21 +67,23 @@ def dense(inputs: int, outputs: int, batch_norm: bool = False) -> list[nn.Module
 class OverTime(nn.Sequential):
     """Layers applied to [T, ..., *event], with `event_dims` axes in the event.
 
-    All steps make one batch, unless batch norm is training: then each step has its own statistics,
-    as it had when the agent acted.
+    All steps make one batch, but a batch norm that is training gives each step its own statistics,
+    as it did when the agent acted.
     """
 
     def __init__(self, *layers: nn.Module, event_dims: int = 1) -> None:
         super().__init__(*layers)
         self.event_dims = event_dims
-        self.normalized = any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) for layer in layers)
 
     def forward(self, input: Tensor) -> Tensor:
-        batch, apply = input.shape[: -self.event_dims], super().forward
+        batch, steps = input.shape[: -self.event_dims], len(input)
         rows = input.flatten(0, len(batch) - 1)
-        if self.normalized and self.training and len(input) > 1:
-            return torch.cat([apply(step) for step in rows.chunk(len(input))]).unflatten(0, batch)
-        return apply(rows).unflatten(0, batch)
+        for layer in self:
+            if steps > 1 and self.training and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                rows = torch.cat([layer(step) for step in rows.chunk(steps)])
+            else:
+                rows = layer(rows)
+        return rows.unflatten(0, batch)
 
 
 class SplitLinear(nn.Module):

@@ -42,6 +42,8 @@ class ParticleFilter(Belief):
     computed after it for the whole window at once. No gradient passes through the ancestors.
     """
 
+    capturable = True
+
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
         self.config = config

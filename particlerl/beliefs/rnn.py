@@ -13,6 +13,8 @@ from particlerl.spaces import Spaces
 class Recurrent(Belief):
     """h = GRU(h, a, r, o), as a single particle of weight 1."""
 
+    capturable = True
+
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
         self.feature_size = config.hidden_size

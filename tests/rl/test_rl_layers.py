@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from particlerl.beliefs.decoder import ToPixels
-from particlerl.beliefs.layers import BatchNorm, GRUCell, OverTime
+from particlerl.beliefs.convolutions import Deconvolution
+from particlerl.beliefs.layers import BatchNorm, GRUCell, Linear, OverTime
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -30,11 +30,38 @@ def test_the_split_gru_is_torchs(own_size):
     torch.testing.assert_close(cell(cell.share(shared), state, own if own_size else None), expected)
 
 
-@pytest.mark.parametrize(("channels", "padding"), [(1, (0, 0)), (3, (1, 3))])
-def test_to_pixels_is_a_transposed_convolution(channels, padding):
-    layer, maps = ToPixels(5, channels, 8, 4, output_padding=padding), torch.randn(2, 5, 4, 6)
-    expected = F.conv_transpose2d(maps, layer.weight, layer.bias, stride=4, output_padding=padding)
-    torch.testing.assert_close(layer(maps), expected)
+def assert_same(actual, expected, inputs, **tolerances):
+    """Equal values, and equal gradients of a random projection."""
+    projection = torch.randn_like(expected)
+    torch.testing.assert_close(
+        *((result, torch.autograd.grad(result, inputs, projection)) for result in (actual, expected)),
+        **tolerances,
+    )
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding"),
+    [(1, 8, 4, (0, 0)), (3, 8, 4, (1, 3)), (6, 4, 2, (1, 0)), (2, 3, 1, (0, 0))],
+)
+def test_tiles_make_a_transposed_convolution(channels, kernel, stride, padding):
+    layer = Deconvolution(5, channels, kernel, stride, output_padding=padding)
+    maps = torch.randn(2, 5, 4, 6, requires_grad=True)
+    expected = F.conv_transpose2d(maps, layer.weight, layer.bias, stride, output_padding=padding)
+    assert_same(layer(maps), expected, [maps, *layer.parameters()])
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_large_linear_layer_is_a_product(bias):
+    layer = Linear(130, 150, bias).float()
+    rows = torch.randn(7, 130, 33).float().mT.requires_grad_()
+    assert rows.numel() * 150 > Linear.LARGE
+    assert_same(
+        layer(rows),
+        F.linear(rows, layer.weight, layer.bias),
+        [rows, *layer.parameters()],
+        atol=1e-4,
+        rtol=1e-4,
+    )
 
 
 def test_batch_norm_over_time_keeps_each_steps_statistics():
