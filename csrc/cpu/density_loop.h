@@ -4,22 +4,13 @@
 
 #include <array>
 
+#include "cpu/bfloat16.h"
 #include "cpu/density_plan.h"
 #include "cpu/math.h"
 #include "cpu/memory.h"
 #include "cpu/threads.h"
 
 namespace prl::PRL_ISA {
-
-struct Bfloat16 {
-  std::uint16_t bits;
-
-  PRL_INLINE explicit Bfloat16(float value) {
-    const auto wide = bit_cast<std::uint32_t>(value);
-    bits = value != value ? 0x7FC0 : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
-  }
-  PRL_INLINE operator float() const { return bit_cast<float>(std::uint32_t(bits) << 16); }
-};
 
 // Calls body with a pointer of the array's type to its element `offset`.
 template <class Body>

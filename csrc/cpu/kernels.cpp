@@ -11,6 +11,12 @@ const Kernels kKernels = {all_in_unit_interval,
                           gather,
                           gather_backward,
                           density,
-                          noise};
+                          noise,
+                          gru,
+                          gru_backward,
+                          gaussian,
+                          gaussian_backward,
+                          norm_relu,
+                          norm_relu_backward};
 
 }  // namespace prl::PRL_ISA

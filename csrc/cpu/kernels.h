@@ -2,6 +2,7 @@
 // absent one; `wide` means double rather than float. `ops/outputs.py` describes them.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <tuple>
 #include <vector>
@@ -66,6 +67,27 @@ using EvaluateDensity = void(const DensityPlan& plan, const std::vector<Address>
 
 using Noise = void(bool wide, Index size, Index seed, Address draws, int threads);
 
+// The fused layers of `beliefs/fused.py`. `narrow` means that activations are bfloat16 rather than float.
+using GruArrays = std::array<Address, 5>;  // gates, recurrent, own, shared, state
+using Gru = void(bool narrow, Index groups, Index count, Index size, const GruArrays& inputs, Address next,
+                 int threads);
+using GruBackward = void(bool narrow, Index groups, Index count, Index size, const GruArrays& inputs,
+                         Address grad, const GruArrays& grads, int threads);
+
+using Gaussian = void(bool narrow, Index rows, Index size, float floor, Address outputs, Address mean,
+                      Address std, int threads);
+using GaussianBackward = void(bool narrow, Index rows, Index size, Address outputs, Address std,
+                              Address grad_mean, Address grad_std, Address grad, int threads);
+
+// x, weight, bias, and each step's mean and inverse deviation, which the forward pass writes.
+using NormArrays = std::array<Address, 4>;
+using NormRelu = void(bool narrow, Index steps, Index rows, Index channels, double epsilon, double momentum,
+                      const NormArrays& arrays, Address running_mean, Address running_variance,
+                      Address result, int threads);
+// `totals` receives each step's gradients of the weight and the bias.
+using NormReluBackward = void(bool narrow, Index steps, Index rows, Index channels, const NormArrays& arrays,
+                              Address grad_result, Address grad, Address totals, int threads);
+
 struct Kernels {
   AllInUnitInterval* all_in_unit_interval;
   Normalize* normalize;
@@ -76,6 +98,12 @@ struct Kernels {
   GatherBackward* gather_backward;
   EvaluateDensity* density;
   Noise* noise;
+  Gru* gru;
+  GruBackward* gru_backward;
+  Gaussian* gaussian;
+  GaussianBackward* gaussian_backward;
+  NormRelu* norm_relu;
+  NormReluBackward* norm_relu_backward;
 };
 
 // The build compiles each kernel file once for each instruction set, with PRL_ISA as its namespace.
@@ -90,6 +118,12 @@ Gather gather;
 GatherBackward gather_backward;
 EvaluateDensity density;
 Noise noise;
+Gru gru;
+GruBackward gru_backward;
+Gaussian gaussian;
+GaussianBackward gaussian_backward;
+NormRelu norm_relu;
+NormReluBackward norm_relu_backward;
 }  // namespace PRL_ISA
 #endif
 

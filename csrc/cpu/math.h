@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <limits>
 
 #include "cpu/simd.h"
@@ -87,6 +88,17 @@ PRL_INLINE V log1p_unit(V x) {
   const V s = x / (x + 2);
   const V guarded = max(s, splat(T(0x1p-40)));  // the square of a tiny s would be subnormal
   return (s + s) * series<inverse_odd, by_precision<T>(7, 16)>(guarded * guarded);
+}
+
+template <class V>
+PRL_INLINE V sigmoid(V x) {
+  const V small = exp(min(x, -x));
+  return (x > 0 ? splat(Lane<V>(1)) : small) / (1 + small);
+}
+
+template <class V>
+PRL_INLINE V sqrt(V x) {
+  return generate<Lane<V>>([=](int lane) PRL_BODY { return std::sqrt(x[lane]); });
 }
 
 }  // namespace prl::PRL_ISA

@@ -44,7 +44,13 @@ PYBIND11_MODULE(_cpu, module) {
         .def("gather", kernels.gather, no_gil)
         .def("gather_backward", kernels.gather_backward, no_gil)
         .def("density", kernels.density, no_gil)
-        .def("noise", kernels.noise, no_gil);
+        .def("noise", kernels.noise, no_gil)
+        .def("gru", kernels.gru, no_gil)
+        .def("gru_backward", kernels.gru_backward, no_gil)
+        .def("gaussian", kernels.gaussian, no_gil)
+        .def("gaussian_backward", kernels.gaussian_backward, no_gil)
+        .def("norm_relu", kernels.norm_relu, no_gil)
+        .def("norm_relu_backward", kernels.norm_relu_backward, no_gil);
     instruction_sets.append(name);
   };
   offer("baseline", baseline::kKernels);

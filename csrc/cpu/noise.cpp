@@ -1,6 +1,4 @@
 // Standard normal draws, by Box and Muller's method on the counter-based generator.
-#include <cmath>
-
 #include "common/random.h"
 #include "cpu/kernels.h"
 #include "cpu/math.h"
@@ -45,8 +43,7 @@ PRL_INLINE void fill_block(std::uint64_t state, Index block, T* to) {
   constexpr int kTerms = by_precision<T>(7, 11);
   for (Index i = 0; i < kPairs; i += kLanes<T>) {
     const auto [tail, turn] = polar(T{}, state, block * kPairs + i);
-    const Vector<T> squared = -2 * log_normal(tail);
-    const Vector<T> radius = generate<T>([=](int lane) PRL_BODY { return std::sqrt(squared[lane]); });
+    const Vector<T> radius = sqrt(-2 * log_normal(tail));
     // The sign of `turn` picks the left or the right half circle, on which the series converge quickly.
     const Vector<T> angle = (turn + (turn < 0 ? splat(T(0.5)) : splat(T(-0.5)))) * T(kPi);
     store(to + i, (turn < 0 ? -radius : radius) * series<cosine_term, kTerms>(angle * angle));

@@ -61,18 +61,26 @@ class Convolution(nn.Conv2d, _Biased):
         return F.conv2d(input, self.weight, self._bias(), self.stride)
 
 
-class Tiles(nn.ConvTranspose2d, _Biased):
+class Deconvolution(nn.ConvTranspose2d, _Biased):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        input = input.contiguous(memory_format=torch.channels_last)
+        return F.conv_transpose2d(input, self.weight, self._bias(), self.stride, 0, self.output_padding)
+
+
+class Tiles(nn.ConvTranspose2d):
     """A transposed convolution whose kernel is a multiple of its stride s, as s × s tiles of its result.
 
-    Each tile is a pixel of a plain convolution with s² times the channels, which is faster, above all
-    when there are few channels to vectorise over. Tiles are [..., H / s, W / s, s · s · C].
+    An image has too few channels to vectorise over, but each tile is a pixel of a plain convolution with
+    s² times as many. Tiles are [..., H / s, W / s, s · s · C].
     """
+
+    bias: Any
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         side = self.stride[0]
         taps = self.kernel_size[0] // side
         weight = self.cut(self.weight).flip(1, 2).permute(3, 1, 2, 0).contiguous().permute(0, 3, 1, 2)
-        return F.conv2d(input, weight, self._bias().repeat(side * side), padding=taps - 1).permute(0, 2, 3, 1)
+        return F.conv2d(input, weight, self.bias.repeat(side * side), padding=taps - 1).permute(0, 2, 3, 1)
 
     def cut(self, maps: Tensor) -> Tensor:
         """[..., C, H, W] → tiles."""
@@ -90,18 +98,7 @@ class Tiles(nn.ConvTranspose2d, _Biased):
         below, right = self.output_padding
         inside = maps.new_ones(maps.shape[-2:])
         padding = (0, right, 0, below)
-        return F.pad(maps, padding) + (1 - F.pad(inside, padding)) * self._bias().to(maps)[:, None, None]
-
-
-class Deconvolution(Tiles):
-    """`torch.nn.ConvTranspose2d`, by way of tiles."""
-
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if self.stride[0] == 1:
-            return F.conv_transpose2d(
-                input.contiguous(memory_format=torch.channels_last), self.weight, self._bias()
-            )
-        return self.assemble(super().forward(input))
+        return F.pad(maps, padding) + (1 - F.pad(inside, padding)) * self.bias.to(maps)[:, None, None]
 
 
 def _block(layer: Convolution | Deconvolution, batch_norm: bool) -> list[nn.Module]:

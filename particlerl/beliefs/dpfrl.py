@@ -12,6 +12,7 @@ from particlerl.beliefs.encoder import InputEncoder
 from particlerl.beliefs.layers import GRUCell, SplitLinear, full_precision, split_mlp
 from particlerl.config import Config
 from particlerl.inputs import Inputs
+from particlerl.ops.noise import randn
 from particlerl.spaces import Spaces
 
 
@@ -45,7 +46,7 @@ class DiscriminativeFilter(Belief):
         softened = self._soften(state["log_weights"])
         return {
             "ancestors": prl.resample(softened, method=self.config.resampling, check=False),
-            "noise": torch.randn_like(state["h"]),
+            "noise": randn(state["h"].shape, softened.dtype, softened.device),
         }
 
     def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:

@@ -12,6 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import particlerl as prl
+from particlerl.beliefs import fused
+
 RELU_GAIN = math.sqrt(2)
 Layer = TypeVar("Layer", bound=nn.Linear | nn.Conv2d | nn.ConvTranspose2d)
 
@@ -78,11 +81,16 @@ class OverTime(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         batch, steps = input.shape[: -self.event_dims], len(input)
         rows = input.flatten(0, len(batch) - 1)
-        for layer in self:
-            if steps > 1 and self.training and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
-                rows = torch.cat([layer(step) for step in rows.chunk(steps)])
-            else:
+        layers = list(self)
+        while layers:
+            layer = layers.pop(0)
+            if not (self.training and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)):
                 rows = layer(rows)
+            elif layers and isinstance(layers[0], nn.ReLU) and fused.fits_norm(rows, layer, steps):
+                rows = fused.norm_relu(rows, layer, steps)
+                del layers[0]
+            else:
+                rows = torch.cat([layer(step) for step in rows.chunk(steps)]) if steps > 1 else layer(rows)
         return rows.unflatten(0, batch)
 
 
@@ -116,6 +124,13 @@ class SplitMLP(nn.Module):
     def forward(self, projected: Tensor, own: Tensor) -> Tensor:
         return self.rest(self.first(projected, own))
 
+    def for_some(self, projected: Tensor, own: Tensor, chosen: Tensor) -> Tensor:
+        """The outputs of the `chosen` particles [..., M] alone. A batch norm still sees all K."""
+        hidden, (*layers, last) = self.first(projected, own), self.rest.children()
+        for layer in layers:
+            hidden = layer(hidden)
+        return last(prl.gather(hidden, chosen))
+
 
 def split_mlp(
     shared: int, own: int, width: int, outputs: int, layers: int = 1, batch_norm: bool = False
@@ -128,6 +143,8 @@ def split_mlp(
 
 def gaussian(parameters: Tensor, min_std: float = 1e-3) -> tuple[Tensor, Tensor]:
     """[..., 2D] → a mean and a deviation [..., D], in float32 or wider. The variance is a softplus."""
+    if fused.applies(parameters):
+        return fused.gaussian(parameters, min_std**2)
     mean, variance = full_precision(parameters).chunk(2, dim=-1)
     return mean, (F.softplus(variance.contiguous()) + min_std**2).sqrt()
 
@@ -153,17 +170,22 @@ class GRUCell(nn.Module):
 
     def forward(self, projected: Tensor, state: Tensor, own: Tensor | None = None) -> Tensor:
         """The next state, from the result of `share` for this step."""
-        candidate, update = self.propose(projected, state, own)
-        return self.blend(candidate, update, state)
+        if fused.applies(projected):
+            return fused.gru(*self._products(state, own), projected, state)
+        return self.blend(*self.propose(projected, state, own), state)
 
     def propose(self, projected: Tensor, state: Tensor, own: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The candidate state before its tanh, and the update gate."""
+        gates, recurrent, from_own = self._products(state, own)
         to_gates, candidate = projected.split(self.sizes, dim=-1)
+        reset, update = (gates + to_gates).sigmoid_().chunk(2, dim=-1)
+        return torch.addcmul(
+            candidate if from_own is None else from_own + candidate, reset, recurrent
+        ), update
+
+    def _products(self, state: Tensor, own: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         both = state if own is None else torch.cat([state, own], dim=-1)
-        reset, update = (self.gates(both) + to_gates).sigmoid_().chunk(2, dim=-1)
-        if self.own is not None:
-            candidate = self.own(own).add_(candidate)
-        return torch.addcmul(candidate, reset, self.recurrent(state)), update
+        return self.gates(both), self.recurrent(state), None if self.own is None else self.own(own)
 
     @staticmethod
     def blend(candidate: Tensor, update: Tensor, state: Tensor) -> Tensor:

@@ -1,24 +1,27 @@
 """The variational particle filter of DVRL (Igl et al., 2018) and of the joint agent (Shvechikov et al.)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import particlerl as prl
+from particlerl.beliefs import fused
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
 from particlerl.beliefs.decoder import ImageModel, RewardModel, observation_models
 from particlerl.beliefs.encoder import Codes, InputEncoder
 from particlerl.beliefs.layers import GRUCell, dense, full_precision, gaussian, split_mlp
 from particlerl.config import Config
 from particlerl.inputs import Inputs
+from particlerl.ops.noise import randn
 from particlerl.spaces import Spaces
 
 
 class _Paths(NamedTuple):
-    """The particles of T steps, each [T, B, K, ...]."""
+    """The particles of one step, each [B, K, ...], or of T steps stacked."""
 
     parent: Tensor  # the resampled h, before any reset
     q_mean: Tensor
@@ -72,7 +75,9 @@ class ParticleFilter(Belief):
         return {
             # Non-finite weights reach the loss, whose check names their cause.
             "ancestors": prl.resample(log_weights, method=self.config.resampling, check=False),
-            "noise": log_weights.new_empty(*log_weights.shape, self.config.latent_size).normal_(),
+            "noise": randn(
+                (*log_weights.shape, self.config.latent_size), log_weights.dtype, log_weights.device
+            ),
         }
 
     def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:
@@ -103,9 +108,16 @@ class ParticleFilter(Belief):
         return BeliefOutput(features, weights.log_weights, state, weights.log_sum - log_count + closing)
 
     def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
-        """The particles without their weights, which `forward` does not read."""
-        paths = self._propagate(self.encoder(inputs), state, draws)
-        return {"h": paths.h[-1], "code": paths.code[-1]}
+        """The particles without their weights, which `forward` does not read.
+
+        On a CPU, where shapes may depend on data, only the particles that have offspring are moved.
+        """
+        survivors: list[Tensor] = []
+        if fused.applies(state["h"]):
+            survivors, ancestors = _genealogy(draws["ancestors"])
+            draws = draws | {"ancestors": ancestors}
+        *_, last = self._steps(self.encoder(inputs), state, draws, survivors)
+        return {"h": last.h, "code": last.code}
 
     def reconstruct(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
         """Each particle's mean of each image, [T, B, K, C, H, W] in [0, 1]."""
@@ -115,21 +127,44 @@ class ParticleFilter(Belief):
         return {key: model.logits(action, source).sigmoid() for key, model in images.items()}
 
     def _propagate(self, codes: Codes, state: Tensors, draws: Tensors) -> _Paths:
+        return _Paths(
+            *(torch.stack(column) for column in zip(*self._steps(codes, state, draws), strict=True))
+        )
+
+    def _steps(
+        self, codes: Codes, state: Tensors, draws: Tensors, survivors: Sequence[Tensor] = ()
+    ) -> Iterator[_Paths]:
+        """A step that has `survivors` [B, M] moves those particles alone."""
         shared = self.proposal.share(codes.context), self.cell.share(codes.context)
-        h, steps = state["h"], []
-        for to_proposal, to_cell, keep, ancestors, noise in zip(
-            *shared, codes.keep, draws["ancestors"], draws["noise"], strict=True
+        h = state["h"]
+        for to_proposal, to_cell, keep, ancestors, noise, moved in zip_longest(
+            *shared, codes.keep, draws["ancestors"], draws["noise"], survivors
         ):
             parent = prl.gather(h, ancestors)
             previous = parent * keep
-            mean, std = gaussian(self.proposal(to_proposal, previous))
+            if moved is None:
+                proposed = self.proposal(to_proposal, previous)
+            else:
+                proposed = self.proposal.for_some(to_proposal, previous, moved)
+                previous, noise = prl.gather((previous, noise), moved)
+            mean, std = gaussian(proposed)
             code = full_precision(self.embed(torch.addcmul(mean, std, noise)))
             h = self.cell(to_cell, previous, code)
-            steps.append((parent, mean, std, code, h))
-        return _Paths(*(torch.stack(column) for column in zip(*steps, strict=True)))
+            yield _Paths(parent, mean, std, code, h)
 
     @staticmethod
     def _conditions(codes: Codes, paths: _Paths) -> tuple[Tensor, Tensor, Tensor]:
         """What the model conditions on: the action's code and h⁻, zero at a reset, and [h⁻, code of z]."""
         previous = paths.parent * codes.keep
         return codes.action * codes.keep.squeeze(-1), previous, torch.cat([previous, paths.code], dim=-1)
+
+
+def _genealogy(ancestors: Tensor) -> tuple[list[Tensor], Tensor]:
+    """From ancestors [T, B, K]: the particles with offspring of each step but the last, and the ancestors
+    as positions among those. Rows with fewer than the most are filled up with childless particles.
+    """
+    later = ancestors[1:]
+    fertile = torch.zeros_like(later).scatter_(-1, later, 1)
+    order, counts = fertile.argsort(dim=-1, descending=True, stable=True), fertile.sum(-1).amax(-1)
+    survivors = [step[:, :count] for step, count in zip(order, counts.tolist(), strict=True)]
+    return survivors, torch.cat([ancestors[:1], (fertile.cumsum(-1) - 1).gather(-1, later)])

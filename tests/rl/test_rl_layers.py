@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from particlerl.beliefs.convolutions import Deconvolution
+from particlerl.beliefs.convolutions import Tiles
 from particlerl.beliefs.layers import BatchNorm, GRUCell, Linear, OverTime
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -44,10 +44,10 @@ def assert_same(actual, expected, inputs, **tolerances):
     [(1, 8, 4, (0, 0)), (3, 8, 4, (1, 3)), (6, 4, 2, (1, 0)), (2, 3, 1, (0, 0))],
 )
 def test_tiles_make_a_transposed_convolution(channels, kernel, stride, padding):
-    layer = Deconvolution(5, channels, kernel, stride, output_padding=padding)
+    layer = Tiles(5, channels, kernel, stride, output_padding=padding)
     maps = torch.randn(2, 5, 4, 6, requires_grad=True)
     expected = F.conv_transpose2d(maps, layer.weight, layer.bias, stride, output_padding=padding)
-    assert_same(layer(maps), expected, [maps, *layer.parameters()])
+    assert_same(layer.assemble(layer(maps)), expected, [maps, *layer.parameters()])
 
 
 @pytest.mark.parametrize("bias", [False, True])
