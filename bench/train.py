@@ -1,0 +1,167 @@
+"""Training steps a second for every agent, and where the time goes.
+
+    python bench/train.py
+    python bench/train.py --task pong --agents joint dvrl --settings '{"preset": "paper"}'
+
+Each agent runs beside its plain baseline: the same settings in float32, eager, on the `reference` back
+end. "Forward" is all that is not environment, backward or optimiser. On a GPU the shares are the host's.
+"""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, Literal
+from unittest.mock import patch
+
+import torch
+import tyro
+from harness import measure
+
+import particlerl as prl
+from particlerl import heap
+from particlerl.agents import AGENTS, Agent, configure
+from particlerl.cli import plain_errors
+from particlerl.config import JsonObject
+from particlerl.envs.make import envs_for, spaces_of
+from particlerl.info import describe
+from particlerl.learners.optimizers import Descent
+from particlerl.stream import Stream
+
+Task = Literal["vector", "pong"]
+HIKE, MAZE, PONG = "particlerl/MountainHike-v0", "particlerl/TMaze-v0", "ALE/Pong-v5"
+Q_AGENTS = ("dqn", "dbqn", "drqn", "adrqn", "ddrqn")
+NOT_ON_PONG = ("dbqn", "vrm")  # one needs a tabular model, and the other continuous actions
+PARTS = {
+    "environment": (Stream, "step"),
+    "backward": (torch.Tensor, "backward"),
+    "descent": (Descent, "step"),
+}
+
+
+@contextmanager
+def training(task: Task, **settings: Any) -> Iterator[Callable[[], int]]:
+    """A function that acts and learns once and returns its steps, from after the warm-up and the history."""
+    pong, name = task == "pong", settings["agent"]
+    settings = (
+        {"env": PONG, "flicker": 0.5} if pong else {"env": MAZE if name in Q_AGENTS else HIKE}
+    ) | settings
+    # A shorter warm-up and a smaller buffer leave the cost of a step as it is.
+    short = {"warmup": 500, "replay_size": 20_000, "pretraining": 1}
+    short = {key: value for key, value in short.items() if key not in AGENTS[name].unread}
+    config = configure(pixels=pong, atari=pong, **short | settings)
+    threads = torch.get_num_threads()
+    with closing(envs_for(config, config.num_envs)) as envs, heap.retained():
+        torch.set_num_threads(config.threads or threads)
+        torch.manual_seed(config.seed)
+        agent = Agent(spaces_of(envs), config, config.device)
+        learner = agent.recipe.learner(agent.network.train(), config)
+        stream = Stream(envs, agent.preprocess, config.seed, learn=True)
+
+        def iterate() -> int:
+            learner.iterate(stream, 0.0)
+            return config.num_envs * config.rollout
+
+        while not learner.iterate(stream, 0.0) or stream.steps <= config.history + config.rollout:
+            pass
+        yield iterate
+    torch.set_num_threads(threads)
+
+
+def speed(task: Task, seconds: float, **settings: Any) -> tuple[float, dict[str, float]]:
+    """Steps a second in the median iteration, and each part's share of the time."""
+    spent: Counter[str] = Counter()
+
+    def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            spent[part] -= time.perf_counter()
+            result = function(*args, **kwargs)
+            spent[part] += time.perf_counter()
+            return result
+
+        return call
+
+    with training(task, **settings) as iterate, ExitStack() as patches:
+        for part, (owner, name) in PARTS.items():
+            patches.enter_context(patch.object(owner, name, timed(part, getattr(owner, name))))
+        iterate, rates = timed("all", iterate), []
+        while spent["all"] < seconds or len(rates) < 3:
+            before = spent["all"]
+            rates.append(iterate() / (spent["all"] - before))
+    parts = {
+        "environment": spent["environment"],
+        "forward": spent["all"] - spent["environment"] - spent["descent"],
+        "backward": spent["backward"],
+        "optimiser": spent["descent"] - spent["backward"],
+    }
+    return statistics.median(rates), {part: time / spent["all"] for part, time in parts.items()}
+
+
+def peer_speed(task: Task, device: str) -> float:
+    """sb3-contrib's RecurrentPPO: as in recurrent_ppo.py on vectors, and with our pixel settings on Pong."""
+    import gymnasium
+    from recurrent_ppo import PEER, PEER_ENVS
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    threads = torch.get_num_threads()
+    if task == "pong":
+        envs = make_vec_env(lambda: gymnasium.make("particlerl/FlickeringPong-v0"), 16)
+        model = RecurrentPPO("CnnLstmPolicy", envs, n_steps=32, batch_size=128, n_epochs=3, device=device)
+    else:
+        torch.set_num_threads(1)  # as for our agents: more are no faster
+        model = RecurrentPPO(
+            "MlpLstmPolicy", make_vec_env(lambda: gymnasium.make(HIKE), PEER_ENVS), device=device, **PEER
+        )
+    steps = model.n_envs * model.n_steps
+    seconds = measure({"peer": lambda: model.learn(steps, reset_num_timesteps=False)}, 1.0)["peer"]
+    torch.set_num_threads(threads)
+    return steps / seconds
+
+
+def matmul_rates(device: str) -> dict[str, float]:
+    """GFLOP/s on square matrices. A CPU's float32 convolutions go to another library than its products."""
+    side = 2048
+    a, b = torch.randn(2, side, side, device=device)
+    narrow = a.bfloat16(), b.bfloat16()
+    calls = {
+        "float32 matmul": lambda: a @ b,
+        "the same as a convolution": lambda: torch.conv2d(
+            a.view(16, 1, -1, side).movedim(-1, 1), b[..., None, None]
+        ),
+        "bfloat16 matmul": lambda: torch.mm(*narrow),
+    }
+    return {name: 2 * side**3 / seconds / 1e9 for name, seconds in measure(calls, 0.3).items()}
+
+
+def main(
+    task: Task = "vector",
+    agents: tuple[str, ...] = tuple(AGENTS),
+    settings: JsonObject = {},  # noqa: B006
+    seconds: float = 2.0,
+    device: str = "cuda" if torch.cuda.is_available() else "cpu",
+    peer: bool = True,
+) -> None:
+    print(describe())
+    print(*(f"{name}: {rate:.0f} GFLOP/s" for name, rate in matmul_rates(device).items()), sep="; ")
+    print(
+        "\n| Agent | Steps/s | Over plain | Environment | Forward | Backward | Optimiser |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name in (name for name in agents if task != "pong" or name not in NOT_ON_PONG):
+        common = settings | {"agent": name, "device": device}
+        with prl.use_backend("reference"):
+            plain, _ = speed(task, seconds, **common | {"precision": "float32", "cuda_graphs": False})
+        for precision in ("float32", "bfloat16")[: 2 if task == "pong" else 1]:
+            rate, shares = speed(task, seconds, **common | {"precision": precision})
+            cells = [f"`{name}`, {precision}", f"{rate:,.0f}", f"{rate / plain:.2f}×"]
+            print("|", " | ".join(cells + [f"{share:.0%}" for share in shares.values()]), "|", flush=True)
+    if peer:
+        print(f"| RecurrentPPO | {peer_speed(task, device):,.0f} |" + " |" * 5)
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        tyro.cli(main, description=__doc__)
