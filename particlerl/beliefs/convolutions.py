@@ -64,7 +64,12 @@ class Convolution(nn.Conv2d, _Biased):
 class Deconvolution(nn.ConvTranspose2d, _Biased):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         input = input.contiguous(memory_format=torch.channels_last)
-        return F.conv_transpose2d(input, self.weight, self._bias(), self.stride, 0, self.output_padding)
+        bias = self._bias()
+        apart = bias.requires_grad and torch.is_grad_enabled()  # oneDNN sums its gradient slowly
+        maps = F.conv_transpose2d(
+            input, self.weight, None if apart else bias, self.stride, 0, self.output_padding
+        )
+        return maps.add_(bias.to(maps.dtype)[:, None, None]) if apart else maps
 
 
 class Tiles(nn.ConvTranspose2d):

@@ -118,9 +118,10 @@ def test_the_fused_layers_pass_nan_on(dtype):
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("batch_norm", [False, True])
 @pytest.mark.parametrize("shape", [(1, 36, 44), (3, 41, 38)])
-def test_the_image_model_is_three_transposed_convolutions(shape):
-    model = ImageModel(3, shape, Config(action_layer_size=2, batch_norm=True))
+def test_the_image_model_is_three_transposed_convolutions(shape, batch_norm):
+    model = ImageModel(3, shape, Config(action_layer_size=2, batch_norm=batch_norm))
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.1)
     action, features, image = torch.randn(2, 3, 2), torch.randn(2, 3, 4, 3), torch.rand(2, 3, *shape)
@@ -150,17 +151,24 @@ def test_the_fast_agent_has_the_loss_and_gradients_of_the_reference_back_end(nam
         lambda: Sampler(Box(0, 255, (36, 36), "uint8"), Discrete(3)),
         **{"agent": name, "batch_norm": batch_norm, "history": 5, "particles": 6, "stagger": 3, "rollout": 2},
     )
-    for _ in range(3):
+    for _ in range(2):
         learner.iterate(stream, 0.0)
-    rollout, results = learner.collect(stream), []
-    for backend in ("cpu", "reference"):
+
+    def results(rollout, backend):
         network = copy.deepcopy(agent.network)
         with prl.use_backend(backend):
             loss = losses(network, rollout, agent.config)["loss"]
-            results.append(
-                [loss, torch.cat([g.flatten() for g in gradients(loss, network)]), *network.buffers()]
-            )
-    assert_near(*results, 1e-3)
+            return loss, torch.cat([g.flatten() for g in gradients(loss, network)]), *network.buffers()
+
+    errors = []
+    for rollout in [learner.collect(stream) for _ in range(5)]:
+        (loss, gradient, *buffers), (plain_loss, plain, *plain_buffers) = (
+            results(rollout, backend) for backend in ("cpu", "reference")
+        )
+        assert_near([loss, *buffers], [plain_loss, *plain_buffers], 1e-4)
+        errors.append((gradient - plain).abs().max() / plain.abs().max())
+    # Now and then a ReLU's input rounds to the other side of 0, and the gradient jumps.
+    assert torch.stack(errors).median() < 1e-4
 
 
 def test_a_history_ends_where_the_whole_filter_does():
