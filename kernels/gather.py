@@ -81,10 +81,15 @@ def gather_blocks(
     copy_leaves(ancestors, sources, targets, whole, count, num_samples, 0, WIDTHS, BLOCK)
 
 
+def as_words(tensor: Tensor) -> Tensor:
+    """The same memory in a dtype that Triton can copy. Only complex128 changes shape."""
+    return tensor.view(_WORDS[tensor.element_size()])
+
+
 def plain_leaves(sources: Leaves, targets: Leaves, lines: int) -> tuple[Leaves, Leaves, tuple[int, ...]]:
     """The leaves that have elements, in dtypes that Triton can copy, and their widths."""
     pairs = [
-        pair if pair[0].dtype in DTYPES else [x.view(-1).view(_WORDS[x.element_size()]) for x in pair]
+        pair if pair[0].dtype in DTYPES else [as_words(x.view(-1)) for x in pair]
         for pair in zip(sources, targets, strict=True)
         if pair[1].numel()
     ]
@@ -99,6 +104,52 @@ def forward(ancestors: Tensor, sources: Leaves, targets: Leaves) -> None:
     programs = ceil_div(slots * max(widths, default=0), SIZES.block)
     sizes = slots, count, ancestors.shape[-1], widths, SIZES.block
     launch(gather_blocks, (programs,), SIZES.block, ancestors, ancestors, sources, targets, *sizes)
+
+
+@triton.jit(do_not_specialize=["lines", "per_row", "count"])
+def fill_vacant(
+    ancestors: tl.tensor,
+    particles: tl.tensor,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    lines: tl.tensor,
+    per_row: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A line is one part of one particle. Only survivors are read and none is written, so nothing races."""
+    item, across = tl.program_id(0).to(tl.int64), (width + (COLUMNS - 1)) // COLUMNS
+    line = item // across * ROWS + tl.arange(0, ROWS)[:, None]
+    column = item % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    part, slot = line // count, line % count
+    ancestor = tl.load(ancestors + part // per_row * count + slot, line < lines, 0)
+    mask = (line < lines) & (ancestor != slot) & (column < width)
+    first = particles + column + part * 0
+    for axis in tl.static_range(len(sizes) - 1, -1, -1):
+        first += part % sizes[axis] * strides[axis]
+        part = part // sizes[axis]
+    tl.store(first + slot * stride, tl.load(first + ancestor * stride, mask), mask)
+
+
+def in_place(
+    ancestors: Tensor,
+    view: Tensor,
+    axes: list[tuple[int, int]],
+    per_row: int,
+    count: int,
+    stride: int,
+    width: int,
+) -> None:
+    """Copies into the vacant slots of `view`. Its width varies at run time, as a growing cache's does."""
+    lines, columns = ancestors.numel() * per_row, min(power_of_two(width), SIZES.block)
+    rows = SIZES.block // columns
+    sizes, strides = zip((1, 0), *axes, strict=True)
+    grid = (ceil_div(lines, rows) * ceil_div(width, columns),)
+    arguments = ancestors, view, sizes, strides, lines, per_row, count, stride, width, rows, columns
+    launch(fill_vacant, grid, SIZES.block, view, *arguments)
 
 
 @triton.jit

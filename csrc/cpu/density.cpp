@@ -5,12 +5,6 @@
 namespace prl::PRL_ISA {
 namespace {
 
-// A product in which a factor of 0 wins over infinity and NaN.
-template <class V>
-PRL_INLINE V times(V factor, V value) {
-  return factor == 0 ? V{} : factor * value;
-}
-
 template <int Operands, int Results, int LogOf = -1>
 struct Formula {
   static constexpr int kOperands = Operands, kResults = Results, kLogOf = LogOf;

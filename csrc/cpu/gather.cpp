@@ -1,5 +1,6 @@
 #include <atomic>
 #include <numeric>
+#include <utility>
 
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
@@ -45,12 +46,31 @@ bool copy_particles(Index slots, Index count, Index num_samples, Index any_bytes
   return valid;
 }
 
-template <int Unit = PRL_VECTOR_BYTES>
-auto copier_for(Index bytes) {
-  if constexpr (Unit > 1) {
-    if (bytes < Unit) return copier_for<Unit / 2>(bytes);
+// Fills the slots in [begin, end) that are not their own ancestors. Listing them first saves a branch each.
+template <int Unit, bool Exact>
+void fill_vacant(char* particles, Index stride, Index bytes, const Index* ancestors, Index begin, Index end) {
+  constexpr Index kChunk = 256;
+  for (; begin < end; begin += kChunk) {
+    Index vacant[kChunk], found = 0;
+    for (Index k = begin; k < std::min(end, begin + kChunk); ++k) {
+      vacant[found] = k;
+      found += ancestors[k] != k;
+    }
+    for (Index i = 0; i < found; ++i) {
+      copy_particle<Unit, Exact>(particles + vacant[i] * stride, particles + ancestors[vacant[i]] * stride,
+                                 bytes);
+    }
   }
-  return bytes == Unit ? copy_particles<Unit, true> : copy_particles<Unit, false>;
+}
+
+// The two loops over particles of `bytes`.
+template <int Unit = PRL_VECTOR_BYTES>
+auto copiers_for(Index bytes) {
+  if constexpr (Unit > 1) {
+    if (bytes < Unit) return copiers_for<Unit / 2>(bytes);
+  }
+  return bytes == Unit ? std::pair(&copy_particles<Unit, true>, &fill_vacant<Unit, true>)
+                       : std::pair(&copy_particles<Unit, false>, &fill_vacant<Unit, false>);
 }
 
 struct Order {
@@ -327,9 +347,26 @@ bool gather(Index slots, Index count, Index num_samples, Address ancestors, cons
            const auto [source, result, result_bytes, element_bytes] = leaf;
            const Index bytes = result_bytes / slots, *indices = at<Index>(ancestors);
            if (bytes == 0) return inspect(indices, slots, count, threads).valid;
-           return copier_for(bytes)(slots, count, num_samples, bytes, at<char>(source), indices,
-                                    at<char>(result), threads);
+           return copiers_for(bytes).first(slots, count, num_samples, bytes, at<char>(source), indices,
+                                           at<char>(result), threads);
          });
+}
+
+void gather_in_place(const Axes& axes, Index per_row, Index count, Index stride, Index bytes,
+                     Address ancestors, Address particles, int threads) {
+  Index slots = count;
+  for (const auto& axis : axes) slots *= axis.first;
+  const auto copier = copiers_for(bytes).second;
+  for_ranges(slots, 2 + bytes / 32, threads, [&](Index begin, Index end) {
+    for (Index part = begin / count; part * count < end; ++part) {
+      Index offset = 0, rest = part;
+      for (auto axis = axes.rbegin(); axis != axes.rend(); rest /= axis++->first) {
+        offset += rest % axis->first * axis->second;
+      }
+      copier(at<char>(particles, offset), stride, bytes, at<Index>(ancestors, part / per_row * count),
+             std::max<Index>(begin - part * count, 0), std::min(end - part * count, count));
+    }
+  });
 }
 
 bool gather_backward(Index rows, Index count, Index num_samples, Address ancestors, const Leaves& leaves,

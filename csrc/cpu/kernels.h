@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "common/portable.h"
@@ -62,6 +63,19 @@ using Gather = bool(Index slots, Index count, Index num_samples, Address ancesto
 using GatherBackward = bool(Index rows, Index count, Index num_samples, Address ancestors,
                             const Leaves& leaves, int threads);
 
+// The arguments before `ancestors` are the `Parts` of `ops/backends/pointers.py`, in bytes. The ancestors
+// must be in range, and keep the survivors in place.
+using Axes = std::vector<std::pair<Index, Index>>;
+using GatherInPlace = void(const Axes& axes, Index per_row, Index count, Index stride, Index bytes,
+                           Address ancestors, Address particles, int threads);
+
+// Without `variance`, the moment is the mean.
+using Moment = void(bool wide, Index rows, Index count, Index width, Address log_weights, Address values,
+                    Address mean, Address variance, int threads);
+using MomentBackward = void(bool wide, Index rows, Index count, Index width, Address log_weights,
+                            Address values, Address mean, Address variance, Address grad,
+                            Address grad_log_weights, Address grad_values, int threads);
+
 using EvaluateDensity = void(const DensityPlan& plan, const std::vector<Address>& operands,
                              const std::vector<Address>& results, int threads);
 
@@ -96,6 +110,9 @@ struct Kernels {
   Step* step;
   Gather* gather;
   GatherBackward* gather_backward;
+  GatherInPlace* gather_in_place;
+  Moment* moment;
+  MomentBackward* moment_backward;
   EvaluateDensity* density;
   Noise* noise;
   Gru* gru;
@@ -116,6 +133,9 @@ Resample resample;
 Step step;
 Gather gather;
 GatherBackward gather_backward;
+GatherInPlace gather_in_place;
+Moment moment;
+MomentBackward moment_backward;
 EvaluateDensity density;
 Noise noise;
 Gru gru;

@@ -34,6 +34,12 @@ constexpr double kLn2 = 0.693147180559945309417;
 constexpr double inverse_factorial(int n) { return n == 0 ? 1 : inverse_factorial(n - 1) / n; }
 constexpr double inverse_odd(int n) { return 1.0 / (2 * n + 1); }
 
+// A product in which a factor of 0 wins over infinity and NaN.
+template <class V>
+PRL_INLINE V times(V factor, V value) {
+  return factor == 0 ? V{} : factor * value;
+}
+
 // The sum of Coefficient(n) x^(n - First) for First <= n < Terms.
 template <double (*Coefficient)(int), int Terms, int First = 0, class V>
 PRL_INLINE V series(V x) {

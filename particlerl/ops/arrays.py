@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 
-def from_numpy(name: str, array: Any) -> Tensor:
-    """A floating-point array as a tensor that must only be read. It shares memory if the layout allows."""
+def refuse_masked(name: str, array: Any) -> None:
+    """Conversion would drop the mask."""
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array: say what its masked entries mean with .filled()")
+
+
+def from_numpy(name: str, array: Any) -> Tensor:
+    """A floating-point array as a tensor that must only be read. It shares memory if the layout allows."""
+    refuse_masked(name, array)
     array = np.asarray(array)
     if array.dtype.kind != "f" or array.itemsize > 8:
         raise TypeError(f"{name} must be float16, float32 or float64, not {array.dtype}")

@@ -11,11 +11,16 @@ from torch.utils import _pytree as pytree
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def check_float(name: str, tensor: Any) -> None:
-    """Requires a floating-point tensor."""
+def check_tensor(name: str, tensor: Any) -> None:
+    """Requires a tensor."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in FLOATS:
+
+
+def check_float(name: str, tensor: Any) -> None:
+    """Requires a floating-point tensor."""
+    if not (isinstance(tensor, Tensor) and tensor.dtype in FLOATS):
+        check_tensor(name, tensor)
         raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, not {tensor.dtype}")
 
 
@@ -64,38 +69,48 @@ def check_count(name: str, count: Any, minimum: int) -> int:
     return count
 
 
+def generator_option(generator: Any) -> dict[str, Any]:
+    """The keywords that pass `generator` to one of torch's draws, whose compiled forms refuse None."""
+    if generator is None:
+        return {}
+    if not isinstance(generator, torch.Generator):
+        kind = type(generator)
+        raise TypeError(f"generator must be a torch.Generator, not {kind.__module__}.{kind.__name__}")
+    return {"generator": generator}
+
+
 def check_particles(
-    particles: Any, batch: torch.Size, count: int | None, other_name: str, other: Tensor
+    particles: Any, batch: tuple[int, ...], count: int | None, other_name: str, other: Tensor
 ) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
     """Requires leaves of shape `[*batch, count, *event]` on `other`'s device; None is any common count.
 
     Returns the tensor leaves, and a function that puts new leaves in their places.
     """
-    nodes: list[Any]
-    unflatten: Callable[[Sequence[Any]], Any]
-    if isinstance(particles, Tensor):
-        nodes, unflatten = [particles], _first
-    elif particles is None:
+    axis, on_cpu = len(batch), other.is_cpu
+    if isinstance(particles, Tensor) and on_cpu and particles.is_cpu:  # a small op would notice the rest
+        shape = tuple(particles.shape)
+        if len(shape) > axis and shape[:axis] == batch and (count is None or shape[axis] == count):
+            return [particles], _first
+    if particles is None:
         return [], lambda _: None
-    else:
-        nodes, unflatten = _flatten(particles)
-    axis, leaves, on_cpu = len(batch), [], other.is_cpu
-    leading = None if count is None else (*batch, count)
+    nodes, unflatten = flatten(particles)
+    leaves = []
+    leading: tuple[Any, ...] | None = None if count is None else (*batch, count)
     for index, leaf in enumerate(nodes):
         if not isinstance(leaf, Tensor):
             if leaf is None:
                 continue
-            raise TypeError(f"{_leaf_name(particles, index)} must be a tensor, not {type(leaf).__name__}")
+            raise TypeError(f"{leaf_name(particles, index)} must be a tensor, not {type(leaf).__name__}")
         shape = tuple(leaf.shape)
         if leading is None:
             leading = (*batch, shape[axis] if len(shape) > axis else "K")
         if shape[: axis + 1] != leading:
             expected = ", ".join(map(str, leading))
             raise ValueError(
-                f"{_leaf_name(particles, index)} must have shape [{expected}, ...], not {list(shape)}"
+                f"{leaf_name(particles, index)} must have shape [{expected}, ...], not {list(shape)}"
             )
         if not (on_cpu and leaf.is_cpu) and leaf.device != other.device:
-            check_device(_leaf_name(particles, index), leaf, other_name, other)
+            check_device(leaf_name(particles, index), leaf, other_name, other)
         leaves.append(leaf)
     if len(leaves) == len(nodes):
         return leaves, unflatten
@@ -108,8 +123,10 @@ def spread(values: Sequence[Tensor], places: Sequence[Any]) -> list[Tensor | Non
     return [None if place is None else next(remaining) for place in places]
 
 
-def _flatten(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+def flatten(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The nodes and their inverse. Flat containers skip torch's pytrees, which cost more than a small op."""
+    if isinstance(tree, Tensor):
+        return [tree], _first
     kind = type(tree)
     if kind is tuple or kind is list or kind is dict:
         nodes = list(tree.values() if kind is dict else tree)
@@ -123,6 +140,7 @@ def _first(leaves: Sequence[Any]) -> Tensor:
     return leaves[0]
 
 
-def _leaf_name(particles: Any, index: int) -> str:
+def leaf_name(particles: Any, index: int) -> str:
+    """How an error refers to one of the nodes that `flatten` returns."""
     path, _ = pytree.tree_flatten_with_path(particles)[0][index]
     return f"particles{pytree.keystr(path)}"

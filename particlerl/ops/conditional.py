@@ -12,6 +12,7 @@ from particlerl.ops.checks import (
     check_count,
     check_device,
     check_log_weights,
+    generator_option,
 )
 from particlerl.ops.gather import gather
 from particlerl.ops.methods import BAD_UNIFORMS
@@ -77,8 +78,9 @@ def _column(name: str, index: Any, log_weights: Tensor) -> Tensor:
 def _uniforms(log_weights: Tensor, generator: torch.Generator | None, uniforms: Tensor | None) -> Tensor:
     batch = log_weights.shape[:-1]
     if uniforms is None:
-        explicit: dict[str, Any] = {} if generator is None else {"generator": generator}
-        return torch.rand(batch, dtype=torch.float64, device=log_weights.device, **explicit)
+        return torch.rand(
+            batch, dtype=torch.float64, device=log_weights.device, **generator_option(generator)
+        )
     if generator is not None:
         raise ValueError("pass generator or uniforms, not both")
     check_companion("uniforms", uniforms, batch, log_weights)

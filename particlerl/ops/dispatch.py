@@ -36,6 +36,17 @@ _LIBRARY = torch.library.Library("particlerl", "DEF")
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float, str})
 
 
+def is_plain(args: Sequence[Any]) -> bool:
+    """Whether only autograd needs to see a call with `args`, so that a kernel can take their memory."""
+    return not (
+        is_compiling()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ) and _PLAIN_TYPES.issuperset(map(type, args))
+
+
 class Gradient(NamedTuple):
     """How to differentiate an op."""
 
@@ -81,26 +92,20 @@ class Op:
             _LIBRARY.impl(name, self._taking_list(self._autograd), "Autograd")
 
     def __call__(self, *args: Any) -> Tensors:
-        if _are_functorch_transforms_active():
-            if is_dynamo_compiling():
-                from particlerl.ops import opaque
-
-                return opaque.call(self.name, *args)
-            return self.function.apply(*args) if self.differentiable else self._dispatch(*args)
-        if (
-            is_compiling()
-            or _len_torch_dispatch_stack()
-            or _is_tracing()
-            or forward_ad._current_level >= 0
-            or not _PLAIN_TYPES.issuperset(map(type, args))
-        ):
+        if is_plain(args):
+            if self.differentiable and is_grad_enabled() and _any_requires_grad(*args):
+                return self._eager_apply(*args)
+            return getattr(choose(self.name, args[self.lead]), self.name)(*args)  # `_run`, less a call
+        if not _are_functorch_transforms_active():
             return self._dispatch(*args)
-        if self.differentiable and is_grad_enabled() and _any_requires_grad(*args):
-            return self._eager_apply(*args)
-        return getattr(choose(self.name, args[self.lead], args), self.name)(*args)
+        if is_dynamo_compiling():
+            from particlerl.ops import opaque
+
+            return opaque.call(self.name, *args)
+        return self.function.apply(*args) if self.differentiable else self._dispatch(*args)
 
     def _run(self, *args: Any) -> Tensors:
-        return getattr(choose(self.name, args[self.lead], args), self.name)(*args)
+        return getattr(choose(self.name, args[self.lead]), self.name)(*args)
 
     def _dispatch(self, *args: Any) -> Tensors:
         if self.list_position is not None:

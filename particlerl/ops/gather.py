@@ -17,7 +17,7 @@ def gather(particles: Particles, ancestors: Tensor) -> Particles:
     `particles` is a tensor `[..., K, *event]` of any dtype, or a pytree of them in which None passes
     through. `ancestors` is int64 `[..., M]`, in any order. The gradient is summed in a fixed order.
     """
-    shape = check_ancestors("ancestors", ancestors)
+    shape = tuple(check_ancestors("ancestors", ancestors))
     leaves, rebuild = check_particles(particles, shape[:-1], None, "ancestors", ancestors)
     return rebuild(_gather(ancestors, *leaves) if leaves else ())
 

@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 
 from particlerl.ops.backends import cpu, cpu_memory
+from particlerl.ops.checks import generator_option
+from particlerl.ops.dispatch import is_plain
 
 # Below this many draws, `torch.randn` is done before the kernel has its seed.
-_FEW = 4096
+_FEW = 1024
 
 
 def randn(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator | None = None
 ) -> Tensor:
     """As `torch.randn`, from another stream. The same seed gives the same bits on any number of threads."""
-    explicit: dict[str, Any] = {} if generator is None else {"generator": generator}
+    explicit = generator_option(generator)
     if device.type != "cpu" or dtype.itemsize < 4 or math.prod(shape) < _FEW:
         return torch.randn(shape, dtype=dtype, device=device, **explicit)
     # The seed is drawn outside the op, so that the compiler and `vmap` see the randomness.
-    return _noise(torch.randint(2**63 - 1, (), device=device, **explicit), shape, dtype)
+    seed = torch.randint(2**63 - 1, (), device=device, **explicit)
+    return (_fill if is_plain((seed,)) else _noise)(seed, shape, dtype)
 
 
 def _outputs(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor]:

@@ -1,18 +1,17 @@
 """Offspring counts, and resampling in place for states that are too large to copy."""
 
-import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from particlerl.ops.checks import check_ancestors, check_count, check_device
+from particlerl.ops.backends import choose, reference
+from particlerl.ops.checks import check_ancestors, check_count, check_device, flatten, leaf_name
+from particlerl.ops.dispatch import is_plain
 from particlerl.ops.gather import Particles, gather
 from particlerl.ops.require import require
-
-# From this size on, one copy per particle beats indexing, which goes through a temporary.
-_LARGE_PARTICLE_BYTES = 32 * 1024
 
 
 def offspring(ancestors: Tensor, num_particles: int | None = None) -> Tensor:
@@ -47,43 +46,49 @@ def gather_(particles: Particles, ancestors: Tensor, *, dim: int | None = None) 
     before anything is written. `dim` is the particle axis of every leaf, with the batch axes directly before
     it: `dim=2` suits a cache `[layers, B, K, ...]` and ancestors `[B, K]`. By default the batch axes lead.
 
-    The number of copies depends on the values, so on a GPU this waits for the device.
+    A leaf that records a gradient is written by indexing, which on a GPU waits for the device.
     """
     shape = check_ancestors("ancestors", ancestors)
     dim = len(shape) - 1 if dim is None else check_count("dim", dim, -64)
-    views = [
-        _particles_first(f"particles{pytree.keystr(path)}", leaf, ancestors, dim)
-        for path, leaf in pytree.tree_flatten_with_path(particles)[0]
-        if leaf is not None
-    ]
+    leaves = [(index, leaf) for index, leaf in enumerate(flatten(particles)[0]) if leaf is not None]
+    views = [_particles_first(leaf, ancestors, dim, partial(leaf_name, particles, i)) for i, leaf in leaves]
     require(
         gather(ancestors, ancestors) == ancestors,
         "ancestors would overwrite a particle that has offspring: order them with keep_survivors",
     )
-    targets = (ancestors != torch.arange(shape[-1], device=ancestors.device)).nonzero(as_tuple=True)
-    sources = (*targets[:-1], ancestors[targets])
     for view in views:
-        if math.prod(view.shape[len(shape) :]) * view.itemsize < _LARGE_PARTICLE_BYTES or view.requires_grad:
-            view[targets] = view[sources]
-        else:
-            for *row, target, source in torch.stack([*targets, sources[-1]], -1).tolist():
-                view[*row, target] = view[*row, source]
+        lazy = not is_plain((ancestors, view)) or view.is_neg() or view.is_conj()
+        if lazy or (view.requires_grad and torch.is_grad_enabled()):
+            reference.gather_(ancestors, view)
+        elif view.numel():
+            choose("gather_", view).gather_(ancestors, view)
+            torch.autograd.graph.increment_version(view)
     return particles
 
 
-def _particles_first(name: str, leaf: Any, ancestors: Tensor, dim: int) -> Tensor:
+def _particles_first(leaf: Any, ancestors: Tensor, dim: int, name: Callable[[], str]) -> Tensor:
     """A view `[..., K, *rest]` of a leaf that can be written to."""
     if not isinstance(leaf, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(leaf).__name__}")
-    check_device(name, leaf, "ancestors", ancestors)
+        raise TypeError(f"{name()} must be a tensor, not {type(leaf).__name__}")
+    if leaf.device != ancestors.device:
+        check_device(name(), leaf, "ancestors", ancestors)
     stop = (dim if dim >= 0 else dim + leaf.ndim) + 1
     start = stop - ancestors.ndim
     if start < 0 or leaf.shape[start:stop] != ancestors.shape:
         raise ValueError(
-            f"{name} must have axes {list(ancestors.shape)} that end at dim {dim}, not {list(leaf.shape)}"
+            f"{name()} must have axes {list(ancestors.shape)} that end at dim {dim}, not {list(leaf.shape)}"
         )
-    if leaf.numel() and any(
-        size > 1 and step == 0 for size, step in zip(leaf.shape, leaf.stride(), strict=True)
+    strides = leaf.stride()
+    if (
+        0 in strides
+        and leaf.numel()
+        and any(n > 1 and not s for n, s in zip(leaf.shape, strides, strict=True))
     ):
-        raise ValueError(f"{name} is expanded, so its elements share memory: clone it first")
-    return leaf.movedim(tuple(range(start, stop)), tuple(range(ancestors.ndim)))
+        raise ValueError(f"{name()} is expanded, so its elements share memory: clone it first")
+    if (
+        leaf.requires_grad
+        and torch.is_grad_enabled()
+        and (leaf if leaf._base is None else leaf._base).is_leaf
+    ):
+        raise ValueError(f"{name()} is a leaf that requires a gradient: use gather, or torch.no_grad()")
+    return leaf.movedim(tuple(range(start, stop)), tuple(range(ancestors.ndim))) if start else leaf

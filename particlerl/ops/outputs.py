@@ -166,3 +166,17 @@ def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, 
     The gradients of `density`'s results follow its operands, and broadcast with them.
     """
     return tuple([_empty(x.shape, x.dtype, x) for i, x in enumerate(operands) if needs >> i & 1])
+
+
+def moment(log_weights: Tensor, values: Tensor, central: bool) -> tuple[Tensor, ...]:
+    """The weighted mean `[..., *event]` of `values` `[..., K, *event]`, then if `central` their variance."""
+    axis, dtype = log_weights.ndim - 1, compute_dtype(log_weights, values)
+    shape = (*values.shape[:axis], *values.shape[axis + 1 :])
+    return tuple([_empty(shape, dtype, values) for _ in range(1 + central)])
+
+
+def moment_backward(
+    log_weights: Tensor, values: Tensor, mean: Tensor, variance: Tensor | None, grad: Tensor, of_values: bool
+) -> tuple[Tensor, ...]:
+    """The gradient of the log-weights, then if asked for of the values. `grad` is that of the last moment."""
+    return tuple([mean.new_empty(*x.shape) for x in (log_weights, values)[: 1 + of_values]])

@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from particlerl.ops.arrays import from_numpy
-from particlerl.ops.checks import check_companion, check_count, check_log_weights
+from particlerl.ops.checks import check_companion, check_count, check_log_weights, generator_option
 from particlerl.ops.dispatch import Op
 from particlerl.ops.methods import METHODS
 
@@ -68,11 +68,9 @@ def draw(
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     if uniforms is None:
-        if generator is None:
-            return None, torch.randint(2**63 - 1, (), device=log_weights.device)
-        if isinstance(generator, np.random.Generator):
+        if generator is not None and isinstance(generator, np.random.Generator):
             return None, torch.tensor(generator.integers(2**63 - 1), device=log_weights.device)
-        return None, torch.randint(2**63 - 1, (), device=log_weights.device, generator=generator)
+        return None, torch.randint(2**63 - 1, (), device=log_weights.device, **generator_option(generator))
     if generator is not None:
         raise ValueError("pass generator or uniforms, not both")
     batch = log_weights.shape[:-1]

@@ -12,24 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from particlerl.ops.checks import check_log_weights, check_particles
+from particlerl.ops.checks import FLOATS, check_log_weights, check_particles
+from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
 from particlerl.ops.gather import gather
-from particlerl.ops.normalize import normalize
 from particlerl.ops.outputs import compute_dtype
 from particlerl.ops.require import require
 from particlerl.ops.resample import resample
 
-_ELEMENTS_AT_ONCE = 2**17
-
 
 def weighted_mean(particles: Any, log_weights: Tensor) -> Any:
     """Σ W_k x_k, `[..., *event]`. Differentiable in both arguments."""
-    return _moment(particles, log_weights, central=False)
+    return _each_leaf(lambda values: _moment(log_weights, values, False)[0], particles, log_weights)
 
 
 def weighted_variance(particles: Any, log_weights: Tensor) -> Any:
     """Σ W_k (x_k - mean)², `[..., *event]`. Differentiable in both arguments."""
-    return _moment(particles, log_weights, central=True)
+    return _each_leaf(lambda values: _moment(log_weights, values, True)[1], particles, log_weights)
 
 
 def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[float] | Tensor) -> Any:
@@ -38,63 +36,65 @@ def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[f
     A number `q` gives `[..., *event]`, and Q of them give `[Q, ..., *event]`. Differentiable in `particles`.
     """
     axis = len(check_log_weights(log_weights)) - 1
-    levels = torch.as_tensor(q, dtype=torch.float64)
-    if levels.ndim > 1:
-        raise ValueError(f"q must be a number or have one axis, not shape {list(levels.shape)}")
-    require((levels >= 0) & (levels <= 1), "q must lie in [0, 1]")
-    # From the largest particle down, the quantile is the first whose cumulative weight is strictly above
-    # 1 - q: the inverse CDF that resampling uses. The nudge keeps a tie, such as 0.1 of 10, a tie.
-    probes = ((1 - levels.flatten()) * (1 + 2**-40)).clamp(max=1 - 2**-53).to(log_weights.device)
+    probes, many = _probes(q)
+    probes = probes.to(log_weights.device)
 
     def quantile(values: Tensor) -> Tensor:
-        values, order = values.movedim(axis, -1).sort(descending=True)
-        sorted_log_weights = _align(log_weights, values).movedim(axis, -1).expand_as(order).gather(-1, order)
+        values = values.to(compute_dtype(values, log_weights)).movedim(axis, -1)
+        values, order = values.sort(descending=True)
+        aligned = log_weights[(..., *[None] * (values.ndim - axis - 1), slice(None))]
+        sorted_log_weights = aligned.expand_as(order).gather(-1, order)
         uniforms = probes.expand(*values.shape[:-1], -1)
         picks = resample(
             sorted_log_weights, len(probes), method="multinomial", uniforms=uniforms, check=False
         )
-        bad = ~sorted_log_weights.amax(-1).isfinite() | (
-            values.isnan() & (sorted_log_weights > -math.inf)
-        ).any(-1)
-        result = gather(values, picks).masked_fill(bad[..., None], math.nan).movedim(-1, 0)
-        return result if levels.ndim else result[0]
+        live_nan = (values.isnan() & (sorted_log_weights > -math.inf)).any(-1, keepdim=True)
+        bad = live_nan | ~aligned.amax(-1, keepdim=True).isfinite()
+        result = gather(values, picks).masked_fill(bad, math.nan)
+        return result.movedim(-1, 0) if many else result[..., 0]
 
     return _each_leaf(quantile, particles, log_weights)
 
 
-def _moment(particles: Any, log_weights: Tensor, central: bool) -> Any:
-    axis = len(check_log_weights(log_weights)) - 1
-    weights = normalize(log_weights).log_weights.exp()
-    # The rounding of log W, which grows with log K, would otherwise scale every estimate.
-    total = weights.sum(-1, keepdim=True)
-    empty = total == 0
-    weights = weights / total.masked_fill(empty, 1)
+def _probes(q: Any) -> tuple[Tensor, bool]:
+    """A probe for each level, and whether `q` has an axis.
 
-    def moment(values: Tensor) -> Tensor:
-        # On a CPU, temporaries that outgrow the cache cost several times the arithmetic.
-        in_pieces = values.is_cpu and not torch.compiler.is_compiling()
-        count = min(weights.shape[-1], values.numel() // _ELEMENTS_AT_ONCE + 1) if in_pieces else 1
-        pieces = list(zip(_align(weights, values).chunk(count, axis), values.chunk(count, axis), strict=True))
-
-        def average(function: Callable[[Tensor], Tensor]) -> Tensor:
-            sums = [(w * function(x.where(w != 0, 0))).sum(axis, keepdim=True) for w, x in pieces]
-            return sums[0] if len(sums) == 1 else torch.stack(sums).sum(0)
-
-        result = mean = average(lambda x: x)
-        if central:
-            result = average(lambda x: (x - mean).square())
-        return result.masked_fill(_align(empty, values), math.nan).squeeze(axis)
-
-    return _each_leaf(moment, particles, log_weights)
-
-
-def _align(weights: Tensor, values: Tensor) -> Tensor:
-    return weights[(..., *[None] * (values.ndim - weights.ndim))]
+    From the largest particle down, the quantile is the first whose cumulative weight is strictly above
+    1 - q: the inverse CDF that resampling uses. A nudge past the rounding of q keeps a tie, such as 0.1 of
+    10, a tie.
+    """
+    levels = torch.as_tensor(q, dtype=torch.float64)
+    if levels.ndim > 1:
+        raise ValueError(f"q must be a number or have one axis, not shape {list(levels.shape)}")
+    require(levels.clamp(0, 1) == levels, "q must lie in [0, 1]")
+    if isinstance(q, Tensor) and q.dtype is torch.float32:
+        levels = levels.where(levels == 1, levels * (1 - 2**-24))
+    return ((1 - levels.flatten()) * (1 + 2**-40)).clamp(max=1 - 2**-53), levels.ndim == 1
 
 
 def _each_leaf(summary: Callable[[Tensor], Tensor], particles: Any, log_weights: Tensor) -> Any:
-    shape = log_weights.shape
+    shape = check_log_weights(log_weights)
     leaves, rebuild = check_particles(particles, shape[:-1], shape[-1], "log_weights", log_weights)
-    if any(leaf.is_complex() for leaf in leaves):
+    if any([leaf.is_complex() for leaf in leaves]):
         raise TypeError("particles must be real: use torch.view_as_real")
-    return rebuild([summary(leaf.to(compute_dtype(leaf, log_weights))) for leaf in leaves])
+    return rebuild([summary(x if x.dtype in FLOATS else x.to(compute_dtype(log_weights))) for x in leaves])
+
+
+def _setup(ctx: Any, args: tuple[Any, ...], results: Tensors) -> None:
+    log_weights, values, central = args
+    ctx.save_for_backward(log_weights, values, results[0], results[1] if central else None)
+    ctx.mark_non_differentiable(*results[:-1])
+
+
+def _backward(ctx: Any, saved: Tensors, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    if grads[-1] is None:
+        return None, None, None
+    return (*_moment_backward(*saved, grads[-1], ctx.needs_input_grad[1]), None, None)[:3]
+
+
+_moment = Op("moment", "Tensor log_weights, Tensor values, bool central", Gradient(_setup, _backward))
+_moment_backward = Op(
+    "moment_backward",
+    "Tensor log_weights, Tensor values, Tensor mean, Tensor? variance, Tensor grad, bool of_values",
+    FIRST_ORDER_ONLY,
+)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from particlerl.ops import soft
-from particlerl.ops.checks import check_companion, check_count, check_log_weights, check_particles
+from particlerl.ops.checks import check_companion, check_count, check_log_weights, check_particles, spread
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
-from particlerl.ops.gather import constant_leaves, leaf_gradients, spread
+from particlerl.ops.gather import constant_leaves, leaf_gradients
 from particlerl.ops.methods import BAD_THRESHOLD, ORDERED_METHODS
 from particlerl.ops.resample import draw
 
@@ -62,14 +62,18 @@ def step(
     A log-weight of -inf stays -inf whatever its increment. A row with no mass has `log_evidence` -inf, ESS
     0 and gradient 0; a row with NaN or +inf has NaN. Neither is resampled, and other rows are unaffected.
     """
-    shape = check_log_weights(log_weights)
+    shape = tuple(check_log_weights(log_weights))  # a plain tuple is quicker to slice
     batch, count = shape[:-1], shape[-1]
     if log_increments is not None:
         check_companion("log_increments", log_increments, shape, log_weights)
     leaves, rebuild = check_particles(particles, batch, count, "log_weights", log_weights)
     if gradient not in ("stop_gradient", "drop", "soft"):
         raise ValueError(f"gradient must be 'stop_gradient', 'drop' or 'soft', not {gradient!r}")
-    thresholds, threshold = _check_threshold(ess_threshold, batch, log_weights)
+    if isinstance(ess_threshold, Tensor):
+        thresholds, threshold = ess_threshold if ess_threshold.ndim else ess_threshold.expand(batch), 0.0
+        check_companion("ess_threshold", thresholds, batch, log_weights)
+    else:
+        thresholds, threshold = None, check_threshold(ess_threshold)
     num_samples = count if num_samples is None else check_count("num_samples", num_samples, 1)
     if num_samples != count:
         thresholds, threshold = None, 1.0
@@ -101,15 +105,13 @@ def step(
     return Step(rebuild(results[6:]), *results[:6])
 
 
-def _check_threshold(threshold: Any, batch: torch.Size, log_weights: Tensor) -> tuple[Tensor | None, float]:
-    if isinstance(threshold, (float, Real)):
-        if not 0 <= float(threshold) <= 1:
-            raise ValueError(f"{BAD_THRESHOLD}, not {threshold}")
-        return None, float(threshold)
-    if isinstance(threshold, Tensor) and threshold.ndim == 0:
-        threshold = threshold.expand(batch)
-    check_companion("ess_threshold", threshold, batch, log_weights)
-    return threshold, 0.0
+def check_threshold(threshold: Any) -> float:
+    """Requires a number in [0, 1]."""
+    if not isinstance(threshold, (float, Real)):
+        raise TypeError(f"ess_threshold must be a number or a tensor, not {type(threshold).__name__}")
+    if not 0 <= float(threshold) <= 1:
+        raise ValueError(f"{BAD_THRESHOLD}, not {threshold}")
+    return float(threshold)
 
 
 def _setup(ctx: Any, args: tuple[Any, ...], results: Tensors) -> None:

@@ -49,8 +49,8 @@ def transport(
     """
     shape = check_log_weights(log_weights)
     leaves, rebuild = check_particles(particles, shape[:-1], shape[-1], "log_weights", log_weights)
-    if not leaves:
-        raise ValueError("particles must hold at least one tensor")
+    if not any(math.prod(leaf.shape[len(shape) :]) for leaf in leaves):
+        raise ValueError("particles must hold at least one tensor, and a particle at least one element")
     for leaf in leaves:
         check_float("particles", leaf)
     for name, value in ("epsilon", epsilon), ("tolerance", tolerance):

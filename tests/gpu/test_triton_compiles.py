@@ -109,6 +109,13 @@ def test_gather(compiled, tmp_path, count, width, launches):
     check(compiled, launches, tmp_path, wide_loads=True)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1, 1), (32, 4, 64, 8, 2**18)], ids=str)
+def test_gather_in_place(compiled, tmp_path, shape):
+    cache = empty(*shape, dtype=torch.bfloat16)[..., : 2**17]
+    prl.gather_(cache, empty(*shape[1:3], dtype=torch.int64), dim=2)
+    check(compiled[1:], 1, tmp_path, wide_loads=shape[0] > 1)
+
+
 @pytest.mark.parametrize("shape", [(16, 15, 7056), (2**15, 15, 7056)], ids=str)
 def test_bernoulli(compiled, tmp_path, shape):
     frame = empty(shape[0], 1, shape[2])

@@ -21,7 +21,8 @@ from particlerl.ops.backends import cpu
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ROOT / "tests/ops/emulator", ROOT / "csrc/common", ROOT / "csrc/cuda"
-FROM_TRITON = "normalize_backward", "gather_backward", "step_backward", "density", "density_backward"
+FROM_TRITON = ["gather_", "density", "moment"]
+FROM_TRITON += [f"{op}_backward" for op in ("normalize", "gather", "step", "density", "moment")]
 
 
 @functools.cache

@@ -57,6 +57,13 @@ def test_either_kind_of_generator_fixes_the_draw(seeded):
     assert draw(generator) == draw(seeded(1)) != draw(generator)
 
 
+@pytest.mark.parametrize("op", [prl.resample, prl.conditional_resample])
+@pytest.mark.parametrize("generator", [0, np.random.RandomState(0)])
+def test_another_kind_of_generator_is_named(op, generator):
+    with pytest.raises(TypeError, match="generator must be"):
+        op(torch.zeros(3), generator=generator)
+
+
 def test_a_number_serves_as_the_uniform_of_one_row():
     assert prl.resample(np.array([-np.inf, 0, 0]), uniforms=0.0).tolist() == [1, 1, 2]
 

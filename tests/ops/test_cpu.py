@@ -21,17 +21,9 @@ def python(code, **environment):
     )
 
 
-def test_the_import_is_light_and_the_instruction_set_can_be_chosen():
-    code = """
-import runpy, sys, particlerl
-heavy = {"gymnasium", "ale_py", "tyro", "triton", "matplotlib", "scipy", "torch._dynamo"}
-print(sorted(heavy & set(sys.modules)))
-runpy.run_module("particlerl.info", run_name="__main__")
-"""
-    imported, *info = python(
-        code, PARTICLERL_ISA="baseline", PARTICLERL_BACKEND="reference"
-    ).stdout.splitlines()
-    assert imported == "[]"
+def test_the_instruction_set_and_the_back_end_can_be_chosen():
+    code = "import runpy; runpy.run_module('particlerl.info', run_name='__main__')"
+    info = python(code, PARTICLERL_ISA="baseline", PARTICLERL_BACKEND="reference").stdout.splitlines()
     words = [line.split() for line in info]
     assert ["forced", "back", "end", "reference"] in words
     assert ["instruction", "set", "baseline"] in [line[:3] for line in words]

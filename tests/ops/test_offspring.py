@@ -45,24 +45,33 @@ def test_in_place_equals_a_copy(backend, width, dtype):
     close(state["x"].float(), take(original.float(), ancestors))
 
 
-@pytest.mark.parametrize("width", [3, 9000], ids=["small", "large"])
-@pytest.mark.parametrize("dim", [2, -2])
-def test_the_particle_axis_may_be_elsewhere(width, dim):
-    ancestors, cache = prl.keep_survivors(torch.randint(5, (2, 5))), torch.randn(3, 2, 5, width)
-    expected = torch.stack([take(layer, ancestors) for layer in cache])
-    assert prl.gather_(cache, ancestors, dim=dim).equal(expected)
+VIEWS = {
+    "whole": lambda cache: cache,
+    "filled_so_far": lambda cache: cache[..., :2, :],
+    "strided": lambda cache: cache[..., 1::2],
+    "transposed": lambda cache: cache.mT,
+}
 
 
-@pytest.mark.parametrize("width", [3, 9000], ids=["small", "large"])
-def test_only_vacant_slots_are_written(width):
-    written = []
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 2), (torch.complex128, -3)], ids=str)
+def test_a_view_of_a_cache_is_written_and_nothing_else(on, view, dtype, dim):
+    ancestors, cache = (
+        prl.keep_survivors(prl.resample(on(torch.randn(2, 300)))),
+        torch.randn(2, 2, 300, 3, 5).to(dtype),
+    )
+    expected, cache = cache.clone(), on(cache)
+    view(expected).copy_(torch.stack([take(layer, ancestors.cpu()) for layer in view(expected)]))
+    prl.gather_(view(cache), ancestors, dim=dim)
+    assert cache.cpu().equal(expected)
 
-    class Spy(torch.Tensor):
-        def __setitem__(self, index, value):
-            written.extend(torch.arange(5)[index].reshape(-1).tolist())
 
-    prl.gather_(torch.zeros(5, width).as_subclass(Spy), torch.tensor([0, 0, 2, 3, 2]))
-    assert written == [1, 4]
+def test_autograd_notices_a_write_to_what_it_saved(backend):
+    x, (scale,) = backend(torch.randn(3)), leaves(backend(torch.ones(3)))
+    loss = (x * scale).sum()
+    prl.gather_(x, backend(torch.tensor([0, 0, 2])))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_gradients_flow_through_an_in_place_gather():
@@ -81,6 +90,7 @@ def test_gradients_flow_through_an_in_place_gather():
         (r"particles\[0\].*dim 1", None, torch.tensor([0, 0, 2]), 1),
         (r"particles\[0\].*dim -3", None, torch.tensor([0, 0, 2]), -3),
         (r"particles\[1\]", "text", torch.tensor([0, 0, 2]), None),
+        (r"particles\[1\] is a leaf", torch.zeros(3, requires_grad=True), torch.tensor([0, 0, 2]), None),
         (r"particles\[1\] is expanded", torch.zeros(3, 1).expand(3, 2), torch.tensor([0, 0, 2]), None),
     ],
 )

@@ -10,9 +10,12 @@ LEVELS = [0, 0.1, 0.25, 0.5, 0.7, 1]
 SUMMARIES = [prl.weighted_mean, prl.weighted_variance, lambda x, log_w: prl.weighted_quantile(x, log_w, 0.5)]
 
 
-def test_moments_and_their_gradients_match_float64(backend):
-    tensors = torch.randn(2, 9, 3), log_weights("half_dead", 2, 9)
-    inputs, (x, log_w) = leaves(*map(backend, tensors)), doubles(*tensors)
+@pytest.mark.parametrize("width", [1, 3, 16, 83])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_moments_and_their_gradients_match_float64(on, count, width, dtype):
+    rows, count = (2, count) if count * width < 10**5 else (1, count // 4)
+    tensors = torch.randn(rows, count, width, dtype=dtype), log_weights("half_dead", rows, count).to(dtype)
+    inputs, (x, log_w) = leaves(*map(on, tensors)), doubles(*tensors)
     mean = torch.einsum("bk,bkd->bd", log_w.softmax(-1), x)
     expected = mean, torch.einsum("bk,bkd->bd", log_w.softmax(-1), x**2) - mean**2
     actual = prl.weighted_mean(*inputs), prl.weighted_variance(*inputs)
@@ -37,11 +40,17 @@ def test_equal_weights_give_the_order_statistics(count):
     )
 
 
-def test_a_large_offset_costs_no_accuracy():
-    x, log_w = 1e4 + torch.randn(300_000), torch.randn(300_000)
+def test_a_level_in_float32_keeps_its_tie():
+    levels = torch.arange(1, 11) / 10
+    assert prl.weighted_quantile(torch.arange(10), torch.zeros(10), levels).tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("event", [(), (3,)])
+def test_a_large_offset_costs_no_accuracy(event):
+    x, log_w = 1e4 + torch.randn(300_000, *event), torch.randn(300_000)
     mean = weights(log_w) @ x.double()
-    assert abs(prl.weighted_mean(x, log_w) - mean) < 3e-3
-    assert abs(prl.weighted_variance(x, log_w) - weights(log_w) @ (x.double() - mean) ** 2) < 1e-4
+    assert abs(prl.weighted_mean(x, log_w) - mean).max() < 3e-3
+    assert abs(prl.weighted_variance(x, log_w) - weights(log_w) @ (x.double() - mean) ** 2).max() < 1e-4
 
 
 @pytest.mark.parametrize(("summary", "expected"), list(zip(SUMMARIES, [2, 1, 1], strict=True)))
@@ -56,6 +65,20 @@ def test_dead_particles_count_for_nothing_and_bad_rows_give_nan(backend, summary
         assert (grad[:2][log_w[:2] == -INF] == 0).all()
 
 
+@pytest.mark.parametrize("summary", SUMMARIES[:2])
+@pytest.mark.parametrize("event", [(), (2,)])
+def test_a_moment_that_is_not_used_passes_on_no_nan(on, summary, event):
+    x, log_w = torch.randn(3, 4, *event), torch.randn(3, 4)
+    x[1, 0], log_w[2, 0] = INF, NAN
+    inputs = leaves(on(x), on(log_w))
+    assert all((grad[1:] == 0).all() for grad in torch.autograd.grad(summary(*inputs)[0].sum(), inputs))
+
+
+def test_a_rare_event_keeps_its_probability(on):
+    mean = prl.weighted_mean(on(torch.tensor([0, 1])), on(torch.tensor([0.0, -70])))
+    assert mean.log().item() == pytest.approx(-70)
+
+
 @pytest.mark.parametrize("summary", SUMMARIES)
 def test_pytrees_dtypes_and_empty_batches(summary):
     x, log_w = torch.rand(2, 5) < 0.5, torch.randn(2, 5).bfloat16()
@@ -65,6 +88,7 @@ def test_pytrees_dtypes_and_empty_batches(summary):
     assert out["nothing"] is None
     close(out["flag"], out["wide"])
     assert summary(torch.zeros(0, 5, 2), torch.zeros(0, 5)).shape == (0, 2)
+    assert summary(torch.zeros(2, 5, 0), log_w).shape == (2, 0)
     with pytest.raises(ValueError, match="particles"):
         summary(torch.zeros(5), log_w)
 

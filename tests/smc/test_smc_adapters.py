@@ -56,6 +56,19 @@ def test_bad_weights_are_named(weights):
         our_filterpy.systematic_resample(weights)
 
 
+@pytest.mark.parametrize("weights", [np.array([1, 2j]), np.ma.array([1.0, 2.0], mask=[0, 1])])
+def test_weights_that_conversion_would_change_are_refused(weights):
+    with pytest.raises(TypeError, match="weights"):
+        our_filterpy.systematic_resample(weights)
+
+
+@pytest.mark.filterwarnings("error")
+@each_pair
+def test_any_array_will_do(ours, theirs):
+    for weights in np.broadcast_to(np.float32([0, 0, 1]), (2, 3))[0], np.array([5, 0, 0], ">i2")[::-1]:
+        assert ours(weights).tolist() == [2, 2, 2]
+
+
 def test_the_number_of_draws_and_their_order():
     weights = np.full(10, 0.1)
     assert (np.diff(our_particles.multinomial(weights, M=200)) >= 0).all()

@@ -3,11 +3,10 @@
 import functools
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -72,8 +71,8 @@ def _for_gpu(op: str, tensor: Tensor) -> ModuleType:
     return load("triton")
 
 
-def choose(op: str, tensor: Tensor, args: Sequence[Any]) -> ModuleType:
-    """The back end for the function `op` with `args`, which are all on the device of `tensor`."""
+def choose(op: str, tensor: Tensor) -> ModuleType:
+    """The back end for the function `op`, whose arguments are all on the device of `tensor`."""
     name = forced()
     if name is None:
         return cpu if tensor.is_cpu else _for_gpu(op, tensor) if tensor.is_cuda else reference

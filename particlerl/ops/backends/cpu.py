@@ -4,8 +4,10 @@ import functools
 import math
 import os
 from collections.abc import Sequence
+from ctypes import addressof, c_char, c_double
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, get_num_threads
 
@@ -18,7 +20,7 @@ except ImportError as error:
 
 from particlerl.ops import layout, outputs
 from particlerl.ops.backends.cpu_memory import Maker, allocate, maker
-from particlerl.ops.backends.pointers import dense, optional, readable
+from particlerl.ops.backends.pointers import dense, optional, parts, readable
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
 
 INSTRUCTION_SETS: tuple[str, ...] = tuple(_cpu.instruction_sets)
@@ -34,6 +36,7 @@ _METHOD_CODES = {method: code for code, method in enumerate(METHODS)}
 _DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}  # `Dtype` in csrc/cpu/kernels.h
 _KIND_CODES = {kind: code for code, kind in enumerate(outputs.OPERANDS)}  # `Density` there
 _FLOAT, _DOUBLE = torch.float32, torch.float64
+_view: Any = (c_char * 0).from_buffer  # the quickest way to an array's address
 _SUMMED_AS = {  # the dtype in which a gradient is summed, and the bytes of a real number in it
     **dict.fromkeys((torch.float32, torch.bfloat16, torch.float16), (torch.float32, 4)),
     **dict.fromkeys((torch.complex64, torch.complex32), (torch.complex64, 4)),
@@ -144,6 +147,22 @@ def resample(
     return results
 
 
+def resample_array(
+    log_weights: np.ndarray, uniform: float, method: str, num_samples: int
+) -> np.ndarray | None:
+    """`resample` with no tensors, which would cost more than a small row. A bad row gives None.
+
+    `log_weights` is contiguous, writable float64 `[K]`. Systematic resampling uses `uniform` as it is.
+    The methods that need several uniforms take its bits as their seed.
+    """
+    ancestors, given = np.empty(num_samples, np.int64), c_double(uniform)
+    draw = addressof(given), True, int(method != "systematic")
+    source, target = addressof(_view(log_weights)), addressof(_view(ancestors))
+    sizes = 1, log_weights.size, num_samples
+    bad_row = kernels.resample(True, *sizes, _METHOD_CODES[method], draw, source, target, get_num_threads())
+    return ancestors if bad_row < 0 else None
+
+
 def _gather_into(results: Sequence[Tensor], ancestors: Tensor, count: int, leaves: Sequence[Tensor]) -> None:
     sources, arrays = [], []
     for index, leaf in enumerate(leaves):
@@ -160,6 +179,11 @@ def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
     results = allocate(outputs.gather, (ancestors, *leaves), shape, *kinds)
     _gather_into(results, dense(ancestors, torch.int64), kinds[0][0][len(shape) - 1], leaves)
     return results
+
+
+def gather_(ancestors: Tensor, view: Tensor) -> None:
+    ancestors, description = dense(ancestors, torch.int64), parts(view, ancestors.ndim - 1, view.itemsize)
+    kernels.gather_in_place(*description, ancestors.data_ptr(), view.data_ptr(), get_num_threads())
 
 
 def _scatter_into(results: Sequence[Tensor], ancestors: Tensor, count: int, grads: Sequence[Tensor]) -> None:
@@ -312,3 +336,31 @@ def density(kind: str, event_dims: int, *operands: Tensor) -> tuple[Tensor, ...]
 
 def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, ...]:
     return _density(kind, True, needs, operands)
+
+
+def _run_moment(kernel: Any, inputs: Sequence[Tensor | None], results: Sequence[Tensor]) -> None:
+    """`inputs` start with the log-weights and the values. A second result is optional."""
+    dtype = results[0].dtype
+    alive: list[Any] = [None if x is None else dense(x, dtype) for x in inputs]
+    if size := alive[0].numel():
+        count = alive[0].shape[-1]
+        addresses = [0 if x is None else x.data_ptr() for x in (*alive, *(*results, None)[:2])]
+        kernel(
+            dtype is _DOUBLE, size // count, count, alive[1].numel() // size, *addresses, get_num_threads()
+        )
+
+
+def moment(log_weights: Tensor, values: Tensor, central: bool) -> tuple[Tensor, ...]:
+    key = log_weights.ndim, log_weights.dtype, values.shape, values.dtype, central
+    results = allocate(outputs.moment, (log_weights, values, central), *key)
+    _run_moment(kernels.moment, (log_weights, values), results)
+    return results
+
+
+def moment_backward(
+    log_weights: Tensor, values: Tensor, mean: Tensor, variance: Tensor | None, grad: Tensor, of_values: bool
+) -> tuple[Tensor, ...]:
+    inputs, key = (log_weights, values, mean, variance, grad), (log_weights.ndim, values.shape, mean.dtype)
+    results = allocate(outputs.moment_backward, (*inputs, of_values), *key, of_values)
+    _run_moment(kernels.moment_backward, inputs, results)
+    return results

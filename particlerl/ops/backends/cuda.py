@@ -1,4 +1,4 @@
-"""Launches the CUDA kernels of `csrc/cuda/`. Gradients and densities come from the Triton back end."""
+"""Launches the CUDA kernels of `csrc/cuda/`. All else comes from the Triton back end."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ from particlerl.ops.backends.pointers import plain
 from particlerl.ops.backends.triton import (  # noqa: F401
     density,
     density_backward,
+    gather_,
     gather_backward,
+    moment,
+    moment_backward,
     normalize_backward,
     step_backward,
 )

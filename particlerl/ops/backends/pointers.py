@@ -1,6 +1,8 @@
 """Tensors as the back ends that work on pointers need them."""
 
+import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,3 +33,27 @@ def optional(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, 
         return None, 0
     tensor = dense(tensor, dtype)
     return tensor, tensor.data_ptr()
+
+
+class Parts(NamedTuple):
+    """A view `[..., K, *rest]` of any strides, as contiguous parts of particles."""
+
+    axes: list[tuple[int, int]]
+    """The size and stride of each batch axis, then of each axis that counts a particle's parts."""
+    per_row: int
+    """How many parts a particle has."""
+    num_particles: int
+    stride: int
+    """From one particle to the next."""
+    width: int
+    """The length of a part."""
+
+
+def parts(view: Tensor, axis: int, unit: int) -> Parts:
+    """`axis` is that of the particles, and an element has length `unit`."""
+    axes = [(size, stride * unit) for size, stride in zip(view.shape, view.stride(), strict=True)]
+    width = unit
+    while len(axes) > axis + 1 and (axes[-1][1] == width or axes[-1][0] == 1):
+        width *= axes.pop()[0]
+    count, stride = axes.pop(axis)
+    return Parts(axes, math.prod([size for size, _ in axes[axis:]]), count, stride, width)

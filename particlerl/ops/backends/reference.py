@@ -180,6 +180,12 @@ def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
     return results
 
 
+def gather_(ancestors: Tensor, view: Tensor) -> None:
+    slots = torch.arange(ancestors.shape[-1], device=ancestors.device)
+    targets = (ancestors != slots).nonzero(as_tuple=True)
+    view[targets] = view[*targets[:-1], ancestors[targets]]
+
+
 def gather_backward(ancestors: Tensor, count: int, ordered: bool, *grads: Tensor) -> tuple[Tensor, ...]:
     axis = ancestors.ndim - 1
     index = _flat_index(ancestors, count)
@@ -343,3 +349,33 @@ def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, 
             axes = [axis for axis, size in enumerate(shape) if size != padded[axis]]
             result.copy_(_sum(grad.expand(shape), axes).reshape(result.shape))
     return allocated
+
+
+def _weights_like(values: Tensor, log_weights: Tensor) -> Tensor:
+    """W, with an axis of size 1 for each of the event's."""
+    weights = normalize(log_weights.to(outputs.compute_dtype(log_weights, values)))[0].exp()
+    return weights[(..., *[None] * (values.ndim - weights.ndim))]
+
+
+def moment(log_weights: Tensor, values: Tensor, central: bool) -> tuple[Tensor, ...]:
+    weights, axis = _weights_like(values, log_weights), log_weights.ndim - 1
+    total = _sum(weights, [axis])  # the rounding of log W, which grows with log K, would scale every result
+    moments = [_sum(_times(weights, values), [axis]) / total]
+    if central:
+        moments.append(_sum(_times(weights, (values - moments[0]) ** 2), [axis]) / total)
+    return _results(*[result.squeeze(axis) for result in moments])
+
+
+def moment_backward(
+    log_weights: Tensor, values: Tensor, mean: Tensor, variance: Tensor | None, grad: Tensor, of_values: bool
+) -> tuple[Tensor, ...]:
+    # With d = value - mean: the mean has d/d value = W and d/d log-weight = W d. The variance has 2 W d and
+    # W (d² - variance).
+    weights, axis = _weights_like(values, log_weights), log_weights.ndim - 1
+    grad, d = grad.unsqueeze(axis), values - mean.unsqueeze(axis)
+    terms = d if variance is None else d * d - variance.unsqueeze(axis)
+    factors = [_sum(_times(grad, terms), range(axis + 1, values.ndim))]
+    if of_values:
+        factors.append(grad if variance is None else _times(grad, 2 * d))
+    first, *others = [_times(weights, factor).masked_fill(factor == 0, 0) for factor in factors]
+    return _results(first.view(log_weights.shape), *others)

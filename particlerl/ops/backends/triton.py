@@ -1,4 +1,7 @@
-"""Hands contiguous tensors to the Triton kernels of `kernels/`, which read every floating dtype directly."""
+"""Hands contiguous tensors to the Triton kernels of `kernels/`, which read every floating dtype directly.
+
+Weighted moments have no kernel here, and run in plain torch.
+"""
 
 from collections.abc import Iterable
 
@@ -13,7 +16,8 @@ from particlerl.kernels.backward import Gradients
 from particlerl.kernels.launch import INTERPRETED
 from particlerl.kernels.weights import Arrays
 from particlerl.ops import outputs
-from particlerl.ops.backends.pointers import plain, readable
+from particlerl.ops.backends.pointers import parts, plain, readable
+from particlerl.ops.backends.reference import moment, moment_backward  # noqa: F401
 
 
 def accepts(tensor: Tensor) -> bool:
@@ -67,6 +71,11 @@ def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
     if leaves:
         _gather.forward(plain(ancestors), tuple(map(plain, leaves)), results)
     return results
+
+
+def gather_(ancestors: Tensor, view: Tensor) -> None:
+    words = _gather.as_words(*_real([view]))
+    _gather.in_place(plain(ancestors), words, *parts(words, ancestors.ndim - 1, 1))
 
 
 def gather_backward(ancestors: Tensor, count: int, ordered: bool, *grads: Tensor) -> tuple[Tensor, ...]:
