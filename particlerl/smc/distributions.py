@@ -1,6 +1,9 @@
 """Draws and densities of `torch.distributions`, as a filter needs them."""
 
 import math
+import operator
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +19,25 @@ from torch.distributions import (
 
 from particlerl.ops.density import normal_log_prob
 from particlerl.ops.noise import randn
+from particlerl.ops.normalize import normalize
 from particlerl.ops.require import require
 
 
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on its values.
+
+    That waits for a GPU. It is done only to record a gradient, for which the alternative is to move twice.
+    """
+    if is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    return tensor.is_cpu or (
+        tensor.is_cuda and torch.is_grad_enabled() and not torch.cuda.is_current_stream_capturing()
+    )
+
+
 def surely_equal(first: Tensor, second: Tensor) -> bool:
-    """Whether they are equal, if that can be read without waiting for a device or breaking a graph."""
-    readable = first.is_cpu and not is_compiling() and not torch._C._are_functorch_transforms_active()
-    return readable and torch.equal(first, second)
+    """Whether they are equal and that can be read."""
+    return can_read(first) and torch.equal(first, second)
 
 
 def draw(distribution: Distribution, shape: tuple[int, ...]) -> Tensor:
@@ -48,11 +63,10 @@ def log_prob(distribution: Distribution, value: Tensor, *, skip_nan: bool = Fals
     factor_dims = len(factor.event_shape)
     event_dims = len(distribution.event_shape) - factor_dims
     if type(factor) is Normal and not is_compiling():  # the compiler fuses torch's formula with the model
-        operands = [_with_rank(x, value.ndim) for x in (factor.loc, factor.scale)]
-        value = value if value.is_floating_point() else value.to(factor.loc.dtype)
+        operands = [_operand(x, value.ndim) for x in (value, factor.loc, factor.scale)]
         if not skip_nan:
-            return normal_log_prob(value, *operands, event_dims=event_dims)
-        terms = normal_log_prob(value, *operands, event_dims=0)
+            return normal_log_prob(*operands, event_dims=event_dims)
+        terms = normal_log_prob(*operands, event_dims=0)
     else:
         terms = _supported_log_prob(factor, value)
     if skip_nan:
@@ -73,7 +87,10 @@ def feasible(distribution: Distribution, like: Tensor) -> Tensor:
     """
     factor = _factor(distribution)
     if isinstance(factor, TransformedDistribution):
-        point = feasible(factor.base_dist, like)
+        shape = like.shape
+        for transform in reversed(factor.transforms):
+            shape = transform.inverse_shape(shape)
+        point = feasible(factor.base_dist, like.new_empty(shape))
         for transform in factor.transforms:
             point = transform(point)
         return point.detach()
@@ -90,19 +107,50 @@ def feasible(distribution: Distribution, like: Tensor) -> Tensor:
         return zeros + getattr(support, "lower_bound", 0)
     if support is constraints.real:
         return zeros
-    return torch.distributions.transform_to(support)(zeros).detach()
+    transform = torch.distributions.transform_to(support)
+    return transform(like.new_zeros(transform.inverse_shape(like.shape))).detach()
 
 
 def _supported_log_prob(factor: Distribution, value: Tensor) -> Tensor:
     if value.dtype in (torch.bfloat16, torch.float16):
         value = value.float()
-    inside = _support(factor).check(value)
-    if surely_equal(inside, torch.ones_like(inside)):
-        return factor.log_prob(value)
+    density = partial(_mixture_log_prob, factor) if _is(factor, MixtureSameFamily) else factor.log_prob
+    inside = _inside(factor, value)
+    if inside.is_cpu and surely_equal(inside, torch.ones_like(inside)):
+        return density(value)
     factor_dims, outside, nan = len(factor.event_shape), ~inside, value.isnan()
     stand_in = feasible(factor, value).where(outside[(..., *[None] * factor_dims)], value)
-    terms = factor.log_prob(stand_in).masked_fill(outside, -math.inf)
-    return terms.masked_fill(nan.flatten(-factor_dims).any(-1) if factor_dims else nan, math.nan)
+    terms = density(stand_in).masked_fill(outside, -math.inf)
+    return terms.masked_fill(_any(nan, factor_dims), math.nan)
+
+
+def _mixture_log_prob(mixture: Any, value: Tensor) -> Tensor:
+    """Torch's own assumes that all components have one support."""
+    terms = log_prob(mixture.component_distribution, value.unsqueeze(-len(mixture.event_shape) - 1))
+    return normalize(terms + mixture.mixture_distribution.logits).log_sum
+
+
+def _inside(distribution: Any, value: Tensor) -> Tensor:
+    """Whether each event of `value` is in the support. For a mixture, only whether it is a number."""
+    factor: Any = _factor(distribution)
+    rank = value.ndim - len(distribution.event_shape)
+    checks = [~value.isnan() if _is(factor, MixtureSameFamily) else _support(factor).check(value)]
+    if type(factor).support is TransformedDistribution.support:
+        # That is only the last transform's range: all the reals for a shifted exponential.
+        for transform in reversed(factor.transforms):
+            checks.append(transform.codomain.check(value))
+            value = transform.inv(value)
+        checks.append(_inside(factor.base_dist, value))
+    return reduce(operator.and_, [~_any(~x, x.ndim - rank) if x.ndim > rank else x for x in checks])
+
+
+def _any(flags: Tensor, axes: int) -> Tensor:
+    return flags.flatten(-axes).any(-1) if axes else flags
+
+
+def _is(factor: Distribution, kind: type[Distribution]) -> bool:
+    """Whether it has that class's density, and not a subclass's own."""
+    return type(factor).log_prob is kind.log_prob
 
 
 def _factor(distribution: Distribution) -> Distribution:
@@ -118,5 +166,6 @@ def _support(factor: Distribution) -> constraints.Constraint:
     return constraints.independent(constraints.real, len(factor.event_shape))
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+def _operand(tensor: Tensor, rank: int) -> Tensor:
+    tensor = tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
     return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from particlerl.ops.checks import check_companion, check_count
+from particlerl.ops.checks import check_companion, check_count, check_tensor
 from particlerl.ops.paths import stack_steps
 from particlerl.ops.statistics import weighted_mean, weighted_quantile, weighted_variance
-from particlerl.ops.step import Step, step
-from particlerl.smc.distributions import draw, feasible, log_prob, surely_equal
+from particlerl.ops.step import Step, check_threshold, step
+from particlerl.smc.distributions import can_read, draw, feasible, log_prob, surely_equal
+from particlerl.smc.missing import Gap, Move, find_gap, heaviest, select
 from particlerl.smc.model import Model, broadcasts, checked
 
 
@@ -35,6 +36,8 @@ class State(NamedTuple):
     """For each of `particles`, its index among `filtered_particles`."""
     parents: Tensor
     """For each of `filtered_particles`, the index of its parent among those of the previous state."""
+    anchor: Tensor | None = None
+    """Across a gap, each filter's heaviest particle at its last observation, `[*batch, 1, *event]`."""
 
     def mean(self) -> Tensor:
         """The filtered mean of x_t, `[*batch, *event]`."""
@@ -100,6 +103,8 @@ class ParticleFilter:
         self.model: Any = model
         self.batch_shape = tuple(check_count("batch_shape", size, 0) for size in batch_shape)
         self.num_particles = check_count("num_particles", num_particles, 1)
+        if not isinstance(ess_threshold, Tensor):
+            check_threshold(ess_threshold)
         self.method, self.ess_threshold, self.gradient, self.alpha = method, ess_threshold, gradient, alpha
 
     def run(
@@ -115,7 +120,7 @@ class ParticleFilter:
         `summarize` maps each state to a pytree of tensors to keep, such as `State.mean`. `history` keeps
         what the smoothers need. Otherwise memory is flat in T, unless a gradient is being recorded.
         """
-        _check_tensor("observations", observations)
+        check_tensor("observations", observations)
         if not observations.ndim or not len(observations):
             raise ValueError(
                 f"observations must have shape [T, ...] with T >= 1, not {list(observations.shape)}"
@@ -145,24 +150,25 @@ class ParticleFilter:
         may be partly missing. A filter that meets an impossible observation has log-likelihood -inf from
         then on, and leaves the others alone.
         """
+        if state is not None and not isinstance(state, State):
+            raise TypeError(f"state must be None or a State, such as run.state, not {type(state).__name__}")
         model, shape = self.model, (*self.batch_shape, self.num_particles)
         time = 0 if state is None else state.time + 1
         y = self._with_particle_axis(observation)
         proposal = getattr(model, "initial_proposal" if state is None else "proposal", None)
         look_ahead = getattr(model, "look_ahead", None)
-        # `whole` marks the filters whose observation has no NaN, [*batch, 1]. None means all of them.
-        whole, threshold, hint = None, self.ess_threshold, y
+        gap, threshold, hint = None, self.ess_threshold, y
         if not surely_equal(y, y):
-            nan = y.isnan()
-            whole, threshold = ~nan.flatten(len(shape) - 1).any(-1, keepdim=True), self._pause(nan)
+            gap = find_gap(y, len(shape) - 1, _anchor(state, y))
+            threshold = gap.pause(threshold, self.batch_shape)
             if proposal is not None or look_ahead is not None:
-                hint = self._stand_in(time, state, y).where(nan, y)
+                hint = self._stand_in(time, state, gap, y).where(gap.nan, y)
 
         if state is None:
             one = (*self.batch_shape, 1)
             prior = checked("initial", model.initial(), one)
             guide = None if proposal is None else checked("initial_proposal", proposal(hint), one)
-            x, log_ratio = _move(prior, guide, whole, shape)
+            x, log_ratio = _move(prior, guide, gap, shape)
             log_weights = torch.zeros(shape, device=x.device)
             parents = torch.arange(shape[-1], device=x.device).expand(shape).contiguous()
             log_likelihood = log_weights.new_zeros(self.batch_shape, dtype=torch.float64)
@@ -173,19 +179,26 @@ class ParticleFilter:
             if log_weights.shape != shape:
                 raise ValueError(f"state has weights {list(log_weights.shape)}, but the filter {list(shape)}")
             if look_ahead is not None:
-                favour = look_ahead(time, x, hint)
+                favour = look_ahead(time, x if gap is None else gap.hide(x, ~gap.whole), hint)
                 check_companion("model.look_ahead", favour, shape, log_weights)
-                favour = favour if whole is None else favour.where(whole, 0)
+                favour = favour if gap is None else favour.where(gap.whole, 0)
                 out = self._step((x, favour), log_weights, favour, threshold)
                 (x, favour), log_weights, parents = out.particles, out.log_weights, out.ancestors
                 log_likelihood = log_likelihood + out.log_evidence
-            prior = checked("transition", model.transition(time, x), shape)
-            guide = None if proposal is None else checked("proposal", proposal(time, x, hint), shape)
-            x, log_ratio = _move(prior, guide, whole, shape)
+
+            def move(x: Tensor) -> Move:
+                prior = checked("transition", model.transition(time, x), shape)
+                if proposal is None:
+                    return _move(prior, None, gap, shape)
+                guide = proposal(time, x if gap is None else gap.hide(x, ~gap.whole), hint)
+                return _move(prior, checked("proposal", guide, shape), gap, shape)
+
+            x, log_ratio = move(x) if gap is None else gap.move(move, x)
             if look_ahead is not None:
                 log_ratio = -favour if log_ratio is None else log_ratio - favour
 
-        increments = log_prob(self._observation(time, x, y), y, skip_nan=whole is not None)
+        scored = x if gap is None else gap.hide(x, gap.blind)
+        increments = log_prob(self._observation(time, scored, y), y, skip_nan=gap is not None)
         increments = increments if log_ratio is None else increments + log_ratio
         increments = increments if increments.shape == shape else increments.expand(shape)
         # An auxiliary filter resamples only once it has seen the next observation.
@@ -200,6 +213,7 @@ class ParticleFilter:
             out.ess,
             out.ancestors,
             parents,
+            None if gap is None or gap.anchor is None else heaviest(scored, out.filtered_log_weights),
         )
 
     def _step(
@@ -216,7 +230,7 @@ class ParticleFilter:
         )
 
     def _with_particle_axis(self, observation: Tensor) -> Tensor:
-        _check_tensor("observation", observation)
+        check_tensor("observation", observation)
         batch = self.batch_shape
         if batch and not broadcasts(observation.shape[: len(batch)], batch):
             raise ValueError(
@@ -235,34 +249,27 @@ class ParticleFilter:
             )
         return distribution
 
-    def _stand_in(self, time: int, state: State | None, y: Tensor) -> Tensor:
+    def _stand_in(self, time: int, state: State | None, gap: Gap, y: Tensor) -> Tensor:
         """A possible observation, to show the proposal and the look-ahead in place of NaN."""
         one = (*self.batch_shape, 1)
         if state is None:
             x = draw(checked("initial", self.model.initial(), one), one)
         else:
-            x = state.particles.narrow(len(one) - 1, 0, 1)
+            x = state.particles.narrow(len(one) - 1, 0, 1) if gap.anchor is None else gap.anchor
         return feasible(self._observation(time, x, y), y)
 
-    def _pause(self, nan: Tensor) -> Tensor:
-        """The ESS threshold, with 0 for the filters that see nothing: resampling would only add noise."""
-        batch, threshold = self.batch_shape, self.ess_threshold
-        if not isinstance(threshold, Tensor):
-            threshold = nan.new_full((), threshold, dtype=torch.float64)
-        elif threshold.ndim:
-            check_companion("ess_threshold", threshold, batch, nan)
-        return threshold.expand(batch).masked_fill(nan.flatten(len(batch)).all(-1), 0)
+
+def _anchor(state: State | None, y: Tensor) -> Tensor | None:
+    """None where every step is treated as a gap, unless a gradient is at stake: it would slow them all."""
+    if state is None or not (can_read(y) or torch.is_grad_enabled()):
+        return None
+    if state.anchor is not None:
+        return state.anchor
+    return heaviest(state.filtered_particles, state.filtered_log_weights)
 
 
-def _check_tensor(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-
-
-def _move(
-    prior: Distribution, guide: Distribution | None, guided: Tensor | None, shape: tuple[int, ...]
-) -> tuple[Tensor, Tensor | None]:
-    """New particles, and log p - log q (None for 0). Filters that are not `guided` draw from the prior.
+def _move(prior: Distribution, guide: Distribution | None, gap: Gap | None, shape: tuple[int, ...]) -> Move:
+    """Draws from the guide, but from the prior if there is none or a filter's observation is not whole.
 
     A draw that cannot be reparameterised passes its gradient through the weight instead, as p / stop(q).
     """
@@ -279,10 +286,10 @@ def _move(
             f"the proposal has event shape {list(guide.event_shape)}, but the state {list(prior.event_shape)}"
         )
     x = draw(guide, shape)
-    if guided is not None:
-        x = x.where(guided[(..., *[None] * len(prior.event_shape))], draw(prior, shape))
-    log_p, log_q = log_prob(prior, x), log_prob(guide, x)
+    log_q = log_prob(guide, x)
     log_q = log_q if guide.has_rsample else log_q.detach()
-    if guided is not None:
-        log_q = log_q.where(guided, log_p.detach() if needs_score else log_p)
-    return x, log_p - log_q
+    if gap is None:
+        return x, log_prob(prior, x) - log_q
+    x = select(gap.whole, x, draw(prior, shape))
+    log_p = log_prob(prior, x)
+    return x, (log_p - log_q).where(gap.whole, log_p - log_p.detach() if needs_score else 0)

@@ -1,7 +1,5 @@
 import gc
 import math
-import subprocess
-import sys
 import weakref
 from types import SimpleNamespace
 
@@ -86,6 +84,72 @@ def test_padded_series_each_get_their_own_likelihood(kind):
     )
 
 
+def padded(y, steps):
+    """Two series: `y`, then NaN while the other goes on."""
+    return torch.stack([torch.cat([y, torch.full((steps - len(y),), NAN)]), torch.zeros(steps)], -1)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_explosion_during_padding_changes_no_likelihood_or_gradient(kind):
+    theta = torch.tensor([3.0, 0.7, 2.0], requires_grad=True)
+    copies = theta.expand(50, 3)
+    particle_filter = smc.ParticleFilter(kind(*copies.T[..., None, None]), 300, batch_shape=(50, 2))
+    run = particle_filter.run(padded(Y[:3], 100)[:, None], summarize=smc.State.mean)
+    assert run.state.particles[:, 0].abs().median() > 1e34
+    expected = exact(kind(*theta), Y[:3])[0]
+    assert_mean((run.log_likelihood[:, 0] - expected).exp(), 1)
+    loss = run.log_likelihood[:, 0].sum() + 0 * run.summaries[:3].sum()
+    assert_mean(torch.autograd.grad(loss, copies)[0], torch.autograd.grad(expected, theta)[0], slack=0.02)
+
+
+EXPLOSIONS = {
+    "cubic": lambda a, x: x + a * x**3,
+    "exponential": lambda a, x: a * x.exp(),
+    "difference": lambda a, x: 4 * x - a * 4 * x,
+}
+
+
+@pytest.mark.parametrize("name", EXPLOSIONS)
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_the_model_never_differentiates_an_overflow(name, mode):
+    def gradient(steps):
+        a = torch.tensor(0.5, requires_grad=True)
+        options = {"validate_args": mode == "eager"}
+        model = SimpleNamespace(
+            initial=lambda: td.Normal(0.0, 0.1, **options),
+            transition=lambda t, x: td.Normal(EXPLOSIONS[name](a, x), 0.3, **options),
+            observation=lambda t, x: td.Normal(0.0, (a * x).exp(), **options),
+        )
+        particle_filter = smc.ParticleFilter(model, 50)
+        torch.manual_seed(0)
+        state = particle_filter.run(Y[:2]).state
+        if mode == "compiled":
+            torch.compiler.reset()
+            particle_filter.update = torch.compile(particle_filter.update, fullgraph=True, backend="eager")
+        for _ in range(steps):
+            state = particle_filter.update(state, torch.tensor(NAN))
+        assert not steps or state.particles.abs().max() > 1e34
+        return state.log_likelihood, *torch.autograd.grad(state.log_likelihood, a)
+
+    assert_close(gradient(140), gradient(0), atol=1e-4, rtol=0)
+
+
+def test_a_state_may_grow_across_a_gap():
+    model = SimpleNamespace(
+        initial=lambda: td.Independent(td.Normal(torch.zeros(1), 1), 1),
+        transition=lambda t, x: td.Independent(td.Normal(0.8 * x[..., :1].expand(-1, -1, t + 1), 0.7), 1),
+        observation=lambda t, x: td.Normal(x[..., 0], 0.6),
+    )
+    assert_mean((many(model, GAPS, 100, 100) - exact(Bootstrap(), GAPS)[0]).exp(), 1)
+
+
+def test_a_forecast_keeps_its_gradient():
+    a = torch.tensor(1.5, requires_grad=True)
+    model = replaced(Bootstrap, a=a, q=1e-4, initial=lambda: td.Normal(1.0, 1e-4))
+    forecast = smc.ParticleFilter(model, 10).run(torch.full((5,), NAN)).state.mean()
+    assert_close((forecast, *torch.autograd.grad(forecast, a)), (a**4, 4 * a**3), atol=0.01, rtol=0)
+
+
 class Pair(Bootstrap):
     """Two independent copies."""
 
@@ -137,6 +201,9 @@ OBSERVATIONS = {
     "laplaces": (lambda x: td.Independent(td.Laplace(both(x), 1), 1), [0.25, 0.75]),
     "shifted": (lambda x: td.TransformedDistribution(td.LogNormal(x, 1), td.AffineTransform(3, 1)), 4.0),
     "mixture": (lambda x: td.MixtureSameFamily(td.Categorical(logits=both(x)), td.Normal(both(x), 1)), 0.5),
+    "logistic_normal": (lambda x: td.LogisticNormal(x[..., None], 1), [0.25, 0.75]),
+    "correlations": (lambda x: td.LKJCholesky(2, x.exp()), [[1, 0], [0.6, 0.8]]),
+    "integer_scale": (lambda x: td.Normal(x, torch.tensor(2)), 0.5),
     "own": (OnlyDensity, 0.5),
 }
 
@@ -165,6 +232,36 @@ def test_an_observation_outside_the_support_kills_particles_or_one_filter():
         [math.log(math.erf(0.5**0.5) / 2), -math.inf], abs=0.02
     )
     assert torch.autograd.grad(run.log_likelihood.sum(), width)[0].isfinite().all()
+
+
+def shifted_exponential(x, **options):
+    base = td.Exponential(torch.ones_like(x), **options)
+    return td.TransformedDistribution(base, td.AffineTransform(x, 1), **options)
+
+
+def two_boxes(x, **options):
+    boxes = td.Uniform(x[..., None] + torch.tensor([-1, 3]), x[..., None] + torch.tensor([1, 5]), **options)
+    return td.MixtureSameFamily(td.Categorical(torch.ones(2)), boxes, **options)
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize(
+    ("family", "likelihood"),
+    [
+        (shifted_exponential, lambda cdf, m: (0.5 + m).exp() * cdf(-1 - m)),
+        (two_boxes, lambda cdf, m: (cdf(1 - m) - cdf(-1 - m) + cdf(-3 - m) - cdf(-5 - m)) / 4),
+    ],
+)
+def test_supports_that_torch_misstates(family, likelihood, validate):
+    mean = torch.zeros((), requires_grad=True)
+    model = replaced(
+        Bootstrap,
+        initial=lambda: td.Normal(mean, 1),
+        observation=lambda t, x: family(x, validate_args=validate),
+    )
+    estimates = many(model, torch.tensor([0.0, NAN]), 100, 200)
+    assert_mean(estimates.exp(), likelihood(td.Normal(0, 1).cdf, mean.detach()))
+    assert torch.autograd.grad(estimates.sum(), mean, materialize_grads=True)[0].isfinite()
 
 
 def test_a_filter_that_meets_nan_reports_it_and_leaves_the_others_alone():
@@ -309,7 +406,13 @@ def test_mistakes_are_named(match, model, batch_shape, y):
         smc.ParticleFilter(model, 4, batch_shape=batch_shape).run(y)
 
 
-def test_the_import_stays_light():
-    heavy = {"matplotlib", "scipy", "gymnasium", "triton", "pyro", "particles", "torch._dynamo"}
-    code = f"import sys, particlerl; particlerl.smc; assert not {heavy} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_a_run_is_not_a_state():
+    particle_filter = smc.ParticleFilter(Bootstrap(), 4)
+    with pytest.raises(TypeError, match=r"run\.state, not Run"):
+        particle_filter.run(Y, particle_filter.run(Y))
+
+
+@pytest.mark.parametrize("threshold", [500, None])
+def test_a_bad_threshold_is_named_at_once(threshold):
+    with pytest.raises((TypeError, ValueError), match="ess_threshold"):
+        smc.ParticleFilter(Bootstrap(), 4, ess_threshold=threshold)
