@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from particlerl.ops import backends
 from particlerl.ops.backends import cpu
 from particlerl.ops.backends.pointers import dense, plain
+from particlerl.ops.dispatch import is_plain
 
 _FLOAT, _NARROW = torch.float32, torch.bfloat16
 
@@ -20,9 +21,8 @@ def applies(activations: Tensor) -> bool:
     return (
         activations.is_cpu
         and activations.dtype in (_FLOAT, _NARROW)
-        and not torch.compiler.is_compiling()
+        and is_plain((activations,))
         and backends.forced() in (None, "cpu")
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
     )
 
 
