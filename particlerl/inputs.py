@@ -25,6 +25,14 @@ class Inputs(NamedTuple):
     first: Tensor  # [T, B] bool: the observation starts an episode
 
 
+class EnvFailure(UsageError):
+    """The environment raised an exception, or returned something that it must not."""
+
+
+class NotFinite(EnvFailure, FloatingPointError):
+    """The environment returned NaN or an infinity."""
+
+
 class Normalizer(RunningMeanStd):
     """Standardises by running moments. It has no absolute epsilon, so the data's units do not matter."""
 
@@ -36,7 +44,22 @@ class Normalizer(RunningMeanStd):
     def __call__(self, values: np.ndarray) -> np.ndarray:
         # The relative term keeps the rounding error of a constant entry from passing for a signal.
         std = np.sqrt(self.var) + 1e-12 * np.abs(self.mean) + 1e-100
-        return np.clip((values - self.mean) / std, -self.LIMIT, self.LIMIT)
+        return np.minimum(np.maximum((values - self.mean) / std, -self.LIMIT), self.LIMIT)
+
+    def update(self, x: np.ndarray) -> None:
+        mean = x.sum(0) / len(x)  # on a small batch, `mean` and `var` take three times as long
+        self.update_from_moments(mean, np.square(x - mean).sum(0) / len(x), len(x))
+
+    def pool(self, states: list[dict[str, Any]]) -> None:
+        """Take the moments of all the processes' data together.
+
+        Each process keeps an equal share of the count, so that the next pooling counts these data once.
+        """
+        self.mean, self.count = np.zeros_like(self.mean), 0.0
+        for state in states:
+            if state["count"]:
+                self.update_from_moments(np.array(state["mean"]), np.array(state["var"]), state["count"])
+        self.count /= len(states)
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self.mean.tolist(), "var": self.var.tolist(), "count": float(self.count)}
@@ -46,10 +69,16 @@ class Normalizer(RunningMeanStd):
 
 
 class Preprocessor:
-    """Checks, flattens and standardises one step of B environments, in float64 on the host."""
+    """Checks, flattens and standardises one step of B environments, in float64 on the host.
 
-    def __init__(self, spaces: Spaces, config: Config, device: torch.device) -> None:
-        self.spaces, self.config, self.device = spaces, config, device
+    Without `standardize`, observations and rewards keep their own units.
+    """
+
+    def __init__(
+        self, spaces: Spaces, config: Config, device: torch.device, standardize: bool = True
+    ) -> None:
+        self.spaces, self.config, self.device, self.standardize = spaces, config, device, standardize
+        self._real, self._categorical = spaces.parts("real"), spaces.parts("categorical")
         self.normalizers = {"observation": Normalizer((spaces.real_size,)), "reward": Normalizer(())}
 
     def __call__(
@@ -66,7 +95,7 @@ class Preprocessor:
         _require_finite(reward, "reward")
         if self.config.clip_rewards:
             reward = np.sign(reward)
-        else:
+        elif self.standardize:
             if learn and reward_seen.any():
                 self.normalizers["reward"].update(reward[reward_seen])
             reward = self.normalizers["reward"](reward)
@@ -82,18 +111,22 @@ class Preprocessor:
         )
 
     def _vector(self, observation: Any, learn: bool) -> np.ndarray:
-        columns = [_flat(part, observation) for part in self.spaces.parts("real")]
-        if columns and self.config.normalize_observations:
+        columns = [_flat(part, observation) for part in self._real]
+        if columns and self.standardize and self.config.normalize_observations:
             real = np.concatenate(columns, axis=1, dtype=np.float64)
             if learn:
                 self.normalizers["observation"].update(real)
             columns = [self.normalizers["observation"](real)]
-        columns += [_one_hot(part, observation) for part in self.spaces.parts("categorical")]
+        columns += [_one_hot(part, observation) for part in self._categorical]
         return np.concatenate(columns, axis=1, dtype=np.float32)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        # A copy, since an environment may write its next observation into the same array.
-        return torch.from_numpy(np.array(values[None], order="C")).to(self.device)
+        return to_device(values[None], self.device)
+
+    def pool(self, states: list[dict[str, Any]]) -> None:
+        """Merge the results of `state_dict` in all processes."""
+        for name, normalizer in self.normalizers.items():
+            normalizer.pool([state[name] for state in states])
 
     def state_dict(self) -> dict[str, Any]:
         return {name: normalizer.state_dict() for name, normalizer in self.normalizers.items()}
@@ -103,9 +136,17 @@ class Preprocessor:
             normalizer.load_state_dict(state[name])
 
 
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """A copy, since an environment may write into the same array again. It does not wait for a GPU."""
+    tensor = torch.from_numpy(values.copy())
+    if device.type == "cuda":  # torch keeps the pinned memory until the transfer is done
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if device.type == "cpu" else tensor.to(device)
+
+
 def _require_finite(values: np.ndarray, name: str) -> None:
     if not np.isfinite(values).all():
-        raise FloatingPointError(f"the environment's {name} is not finite")
+        raise NotFinite(f"the environment's {name} is not finite")
 
 
 def _flat(part: Part, observation: Any) -> np.ndarray:
@@ -117,7 +158,7 @@ def _flat(part: Part, observation: Any) -> np.ndarray:
 def _one_hot(part: Part, observation: Any) -> np.ndarray:
     index = _flat(part, observation).astype(np.int64) - np.array(part.low)
     if ((index < 0) | (index >= part.classes)).any():
-        raise UsageError(f"{part.name} lies outside its space")
+        raise EnvFailure(f"{part.name} lies outside its space")
     one_hot = np.zeros((len(index), part.size), np.float32)
     np.put_along_axis(one_hot, index + part.offsets, 1, axis=1)
     return one_hot
@@ -126,6 +167,6 @@ def _one_hot(part: Part, observation: Any) -> np.ndarray:
 def _image(part: Part, observation: Any) -> np.ndarray:
     values = part.select(observation)
     if part.dtype != "uint8" and not ((values >= 0) & (values <= 1)).all():
-        raise UsageError(f"{part.name} has pixels outside [0, 1]")
+        raise EnvFailure(f"{part.name} has pixels outside [0, 1]")
     values = values.astype(np.uint8 if part.dtype == "uint8" else np.float32, copy=False)
     return np.moveaxis(values, -1, 1) if part.channels_last else values.reshape(-1, *part.image_shape)

@@ -1,15 +1,17 @@
 """A vector environment as an agent meets it: `Inputs` out, actions in, and a tally of true returns."""
 
+import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from torch import Tensor
 
+from particlerl.envs.atari import Atari
 from particlerl.envs.make import own_discount
-from particlerl.inputs import Inputs, Preprocessor
+from particlerl.inputs import EnvFailure, Inputs, Preprocessor, to_device
 
 
 class Transition(NamedTuple):
@@ -44,60 +46,91 @@ class Stream:
         self.episodes: list[Episode] = []
         self.steps = 0  # of each environment
         batch = envs.num_envs
-        self._total, self._discounted, self._length = np.zeros((3, batch))
+        self._total, self._discounted, self._weight = np.zeros(batch), np.zeros(batch), np.ones(batch)
         # Episodes of one fixed length would otherwise show the learner a single phase at a time.
         self._restart_at = np.arange(batch) * (self.config.stagger if learn else 0) // batch
-        observation, _ = envs.reset(seed=seed)
+        self._last_restart = int(self._restart_at[-1])
+        self._sent: np.ndarray | None = None
+        observation, _ = _guarded(envs.reset, seed=seed)
         no, action = np.zeros(batch, bool), preprocess.spaces.zero_action(batch)
         self.inputs = preprocess(observation, action, np.zeros(batch), no, ~no, learn=learn)
 
+    def send(self, action: Tensor) -> None:
+        """Begin `step(action)`, which must follow. Until then Atari's emulators run in their own threads."""
+        self._sent = self._fetch(action)
+        if isinstance(task := self.envs.unwrapped, Atari):
+            task.send(self._sent)
+
     def step(self, action: Tensor) -> Transition:
         """Take actions [B, A]."""
-        chosen = action.cpu().numpy()
-        if not np.isfinite(chosen).all():
-            raise FloatingPointError("the policy's action is not finite")
-        observation, reward, terminated, truncated, info = self.envs.step(
-            self.preprocess.spaces.action_to_env(chosen)
-        )
+        chosen, self._sent = self._fetch(action) if self._sent is None else self._sent, None
+        observation, reward, terminated, truncated, info = _guarded(self.envs.step, chosen)
         self.steps += 1
         reward = np.asarray(reward, np.float64)
-        ended = terminated | truncated
-        restarted = (self._restart_at == self.steps) & ~ended
-        self._tally(reward, ended, restarted)
+        over = ended = terminated | truncated
+        if self.steps <= self._last_restart:
+            over = ended | (self._restart_at == self.steps)
+        self._tally(reward, ended, over)
 
-        terminated = terminated | info.get("life_lost", False)
-        truncated = (truncated | restarted) & ~terminated
-        seen = ~info["blank"] if self.config.flicker_rewards and "blank" in info else np.ones_like(ended)
+        if "life_lost" in info:
+            terminated = terminated | info["life_lost"]
+        truncated = over & ~terminated
+        seen = ~info["blank"] if self.config.flicker_rewards and "blank" in info else np.ones(len(over), bool)
         final = None
-        if truncated.any():
+        if np.count_nonzero(truncated):
             last = self._with_final(observation, info, ended & truncated)
-            final = self.preprocess(last, action, reward, seen, np.zeros_like(ended))
-        if restarted.any():
-            observation, _ = self.envs.reset(options={"reset_mask": restarted})
+            final = self.preprocess(last, action, reward, seen, terminated)
+        if np.count_nonzero(restarted := over ^ ended):
+            observation, _ = _guarded(self.envs.reset, options={"reset_mask": restarted})
         self.inputs = self.preprocess(
             observation, action, reward, seen, terminated | truncated, learn=self.learn
         )
 
         reward = (np.sign(reward) if self.config.clip_rewards else reward).astype(np.float32)
-        tensors = [torch.from_numpy(array).to(action.device) for array in (reward, terminated, truncated)]
-        return Transition(tensors[0], tensors[1], tensors[2], final)
+        device = action.device
+        return Transition(
+            to_device(reward, device), to_device(terminated, device), to_device(truncated, device), final
+        )
 
-    def _tally(self, reward: np.ndarray, ended: np.ndarray, restarted: np.ndarray) -> None:
+    def _fetch(self, action: Tensor) -> np.ndarray:
+        """The only wait for the device while acting."""
+        chosen = action.cpu().numpy()
+        if chosen.dtype.kind == "f" and not np.isfinite(chosen).all():
+            raise FloatingPointError("the policy's action is not finite")
+        return self.preprocess.spaces.action_to_env(chosen)
+
+    def _tally(self, reward: np.ndarray, ended: np.ndarray, over: np.ndarray) -> None:
+        """`over` adds to the episodes that have `ended` those that are cut short, and not reported."""
         self._total += reward
-        self._discounted += self._discount**self._length * reward
-        self._length += 1
-        for row in np.flatnonzero(ended).tolist():
-            self.episodes.append(Episode(row, float(self._total[row]), float(self._discounted[row])))
-        over = ended | restarted
-        self._total[over] = self._discounted[over] = self._length[over] = 0
+        self._discounted += self._weight * reward
+        self._weight *= self._discount
+        if np.count_nonzero(over):
+            for row in np.flatnonzero(ended).tolist():
+                self.episodes.append(Episode(row, float(self._total[row]), float(self._discounted[row])))
+            self._total[over], self._discounted[over], self._weight[over] = 0, 0, 1
 
     def _with_final(self, observation: Any, info: dict[str, Any], replaced: np.ndarray) -> Any:
         """The batch of observations, with the last one of its episode in each `replaced` row."""
+        if isinstance(observation, np.ndarray):
+            observation = observation.copy()
+            for row in np.flatnonzero(replaced):
+                observation[row] = info["final_obs"][row]
+            return observation
         rows = iterate(self.envs.observation_space, observation)
         last = [info["final_obs"][i] if replaced[i] else row for i, row in enumerate(rows)]
         space = self.envs.single_observation_space
         batch: Any = create_empty_array(space, len(last))
         return concatenate(space, last, batch)
+
+
+def _guarded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise EnvFailure(
+            f"the environment's {method.__name__} raised {error!r} at {place.filename}:{place.lineno}"
+        ) from error
 
 
 def derive_seed(*keys: int) -> int:

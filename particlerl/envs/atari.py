@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from particlerl.envs.flicker import Flicker
 from particlerl.envs.single import METADATA, Single
 
 
-class Atari(VectorWrapper):
+class Atari(AtariVectorEnv):
     """One 84 × 84 grey frame a step, skip 4, sticky actions, up to 30 no-ops, unclipped rewards.
 
     An episode is a whole game; `info["life_lost"]` marks the steps that cost a life. Other keyword
-    arguments go to `AtariVectorEnv`.
+    arguments go to `AtariVectorEnv`. `send` starts a step early, and `step` then only waits for it.
     """
 
     def __init__(
@@ -29,20 +29,26 @@ class Atari(VectorWrapper):
         settings = {"stack_num": 1, "frameskip": skip, "repeat_action_probability": 0.25, **kwargs}
         if max_episode_steps is not None:
             settings["max_num_frames_per_episode"] = max_episode_steps * settings["frameskip"]
-        env = AtariVectorEnv(
+        self.metadata = dict(METADATA)  # ale-py would write its autoreset mode into the class's
+        super().__init__(
             game, num_envs, reward_clipping=False, autoreset_mode=AutoresetMode.SAME_STEP, **settings
         )
-        env.render_mode = render_mode
-        super().__init__(env)
-        self.metadata = {**METADATA, "autoreset_mode": AutoresetMode.SAME_STEP}  # ale-py shares its own
+        self.render_mode, self._sent = render_mode, False
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        self._frames, info = self.env.reset(seed=seed, options=options)
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        self._frames, info = super().reset(seed=seed, options=options)
         self._lives = info["lives"].copy()
         return self._frames, info
 
+    def send(self, actions: Any) -> None:
+        super().send(np.asarray(actions, np.int64))
+        self._sent = True
+
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        self._frames, rewards, terminated, truncated, info = self.env.step(np.asarray(actions, np.int64))
+        if not self._sent:
+            self.send(actions)
+        self._sent = False
+        self._frames, rewards, terminated, truncated, info = self.recv()
         info["life_lost"] = (info["lives"] < self._lives) & ~(terminated | truncated)
         self._lives = info["lives"].copy()
         return self._frames, rewards, terminated, truncated, info

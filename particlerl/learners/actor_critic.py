@@ -1,15 +1,20 @@
 """The on-policy learner: A2C or PPO, with the SMC bound and the KL from a prior policy."""
 
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from particlerl import distributed
 from particlerl.beliefs import Tensors
 from particlerl.config import Config
+from particlerl.graphs import graphed
 from particlerl.inputs import Inputs
 from particlerl.learners.base import Learner, finite_means
 from particlerl.learners.network import ActorCritic, Output
@@ -82,10 +87,21 @@ def losses(network: ActorCritic, rollout: Rollout, config: Config, output: Outpu
     return {**terms, "ess": ess.mean(), "loss": loss}
 
 
+class Choice(NamedTuple):
+    """One step of B environments."""
+
+    state: Tensors  # after it
+    draws: Tensors  # [1, B, ...]
+    action: Tensor  # [B, A]
+    log_prob: Tensor  # [B]
+    value: Tensor  # [B]
+
+
 class ActorCriticLearner(Learner):
     """Collects a rollout without gradients, then replays it to learn.
 
     If a rollout serves a single update, the CPU keeps the graph of acting instead, and saves that replay.
+    With `overlap`, a rollout's updates are made between the steps of the next, while the environments run.
     """
 
     network_class = ActorCritic
@@ -93,55 +109,59 @@ class ActorCriticLearner(Learner):
     def __init__(self, network: ActorCritic, config: Config) -> None:
         self.network, self.config = network, config
         self.descent = Descent(network.parameters(), config)
-        self.one_pass = config.epochs == config.minibatches == 1 and network.device.type == "cpu"
+        single = config.epochs == config.minibatches == 1
+        self.one_pass = single and network.device.type == "cpu" and not config.overlap
         self._state = network.initial_state(config.num_envs)
         self._window: deque[tuple[Tensors, Inputs, Tensors]] = deque(maxlen=config.history + config.rollout)
+        self._overdue: Iterator[Tensors] = iter(())
+        self._graphed_choose = graphed(self._choose, network)
+        self._graphed_value = graphed(self._value, network)
+        self._graphed_update = graphed(self._update_on, network)
 
     def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
-        config = self.config
         self.descent.schedule(progress)
-        outputs: list[Output] | None = [] if self.one_pass else None
-        rollout = self.collect(stream, outputs)
-        if config.normalize_returns:
-            self.network.value.rescale(rollout.target)
-            centred = rollout.advantage - rollout.advantage.mean()
-            rollout = rollout._replace(advantage=centred / centred.square().mean().sqrt().clamp_min(1e-20))
-        if outputs:
+        if self.config.overlap:
+            return self._iterate_overlapped(stream)
+        if self.one_pass:
+            outputs: list[Output] = []
+            rollout = self._rescaled(self.collect(stream, outputs))
             return finite_means([self.update(rollout, self.network.join(outputs))])
-        records = []
-        for _ in range(config.epochs):
-            order = torch.randperm(config.num_envs, device=self.network.device)
-            records += [self.update(rollout.select(envs)) for envs in order.tensor_split(config.minibatches)]
-        return finite_means(records)
+        return finite_means(list(self._updates(self._rescaled(self.collect(stream)))))
 
-    def collect(self, stream: Stream, outputs: list[Output] | None = None) -> Rollout:
+    def _iterate_overlapped(self, stream: Stream) -> dict[str, float]:
+        config = self.config
+        each_step = math.ceil(config.epochs * config.minibatches / config.rollout)
+        records: list[Tensors] = []
+        try:
+            rollout = self.collect(stream, meanwhile=lambda: records.extend(islice(self._overdue, each_step)))
+        finally:  # if an action is not finite, the update before it is the cause to name
+            figures = finite_means(records) if records else {}
+        self._overdue = self._updates(self._rescaled(rollout))
+        return figures
+
+    def collect(
+        self, stream: Stream, outputs: list[Output] | None = None, meanwhile: Callable[[], None] | None = None
+    ) -> Rollout:
         """Act for `config.rollout` steps, and estimate advantages.
 
         `outputs` receives each step's output with its graph, which reaches back through the history.
+        `meanwhile` is called in each step, once the actions are on their way.
         """
-        network, config = self.network, self.config
-        steps = []
-        with torch.inference_mode(outputs is None):
-            state = self._state if outputs is None else self._replay_history()
-            for _ in range(config.rollout):
-                output, draws = network.step(stream.inputs, state)
-                self._window.append((self._state, stream.inputs, draws))
-                state = output.belief.state
-                self._state = {name: tensor.detach() for name, tensor in state.items()}
-                if outputs is not None:
-                    outputs.append(output)
-                with torch.no_grad():
-                    action = output.policy.sample()
-                    reward, terminated, truncated, final = stream.step(action[0])
-                    if final is not None:  # a truncated episode would have gone on
-                        ending, _ = network.step(final, state)
-                        reward = reward + config.discount * truncated * ending.value[0]
-                    log_prob = output.policy.log_prob(action)
-                    steps.append(
-                        (action[0], log_prob[0], output.value[0].detach(), reward, terminated | truncated)
-                    )
-            with torch.no_grad():
-                last_value = network.step(stream.inputs, state)[0].value
+        config, steps = self.config, []
+        state = self._state if outputs is None else self._replay_history()
+        choose = self._graphed_choose if outputs is None else partial(self._choose, outputs=outputs)
+        for _ in range(config.rollout):
+            state, draws, action, log_prob, value = choose(stream.inputs, state)
+            if meanwhile is not None:
+                stream.send(action)
+                meanwhile()
+            self._window.append((self._state, stream.inputs, draws))
+            self._state = {name: tensor.detach() for name, tensor in state.items()}
+            reward, terminated, truncated, final = stream.step(action)
+            if final is not None:  # a truncated episode would have gone on
+                reward = reward + config.discount * truncated * self._graphed_value(final, self._state)[0]
+            steps.append((action, log_prob, value, reward, terminated | truncated))
+        last_value = self._graphed_value(stream.inputs, self._state)
 
         action, log_prob, value, reward, ended = (torch.stack(column) for column in zip(*steps, strict=True))
         errors = reward + config.discount * ~ended * torch.cat([value[1:], last_value]) - value
@@ -151,12 +171,50 @@ class ActorCriticLearner(Learner):
             advantage = average_advantages(errors, ended, config.discount)
         return Rollout(*_stacked(self._window), action, log_prob, advantage, advantage + value)
 
+    def _choose(self, inputs: Inputs, state: Tensors, outputs: list[Output] | None = None) -> Choice:
+        with torch.inference_mode(outputs is None):
+            output, draws = self.network.step(inputs, state)
+            if outputs is not None:
+                outputs.append(output)
+            with torch.no_grad():
+                action = output.policy.sample()
+                log_prob = output.policy.log_prob(action)
+                return Choice(output.belief.state, draws, action[0], log_prob[0], output.value[0].detach())
+
+    def _value(self, inputs: Inputs, state: Tensors) -> Tensor:
+        """[1, B]."""
+        with torch.inference_mode():
+            return self.network.step(inputs, state)[0].value
+
     def _replay_history(self) -> Tensors:
         """The present state again, with a graph under the present weights."""
         if not (self.config.history and self._window):
             return self._state
         state, inputs, draws = _stacked(list(self._window)[-self.config.history :])
         return self._state | self.network.advance(inputs, state, draws)
+
+    def _rescaled(self, rollout: Rollout) -> Rollout:
+        """Fit the value's scale to the targets of all processes, and standardise advantages likewise."""
+        if not self.config.normalize_returns:
+            return rollout
+        targets, advantages = distributed.join(torch.stack([rollout.target, rollout.advantage]), dim=2)
+        self.network.value.rescale(targets)
+        std, mean = torch.std_mean(advantages, correction=0)
+        return rollout._replace(advantage=(rollout.advantage - mean) / std.clamp_min(1e-20))
+
+    def _updates(self, rollout: Rollout) -> Iterator[Tensors]:
+        """Make a rollout's updates, one for each item taken."""
+        config = self.config
+        # While the history is still filling, no shape comes back to be worth a graph.
+        full = len(rollout.inputs.first) == self._window.maxlen
+        update = self._graphed_update if full else self._update_on
+        for _ in range(config.epochs):
+            order = torch.randperm(config.num_envs, device=self.network.device)
+            for envs in order.tensor_split(config.minibatches):
+                yield update(rollout, envs)
+
+    def _update_on(self, rollout: Rollout, envs: Tensor) -> Tensors:
+        return self.update(rollout.select(envs))
 
     def update(self, rollout: Rollout, output: Output | None = None) -> Tensors:
         """One optimiser step, on tensors alone."""

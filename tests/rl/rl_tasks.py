@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 from particlerl.agents import Agent, configure
 from particlerl.beliefs import Belief, BeliefOutput
+from particlerl.config import flag
 from particlerl.envs.make import envs_for, spaces_of
 from particlerl.stream import Stream
 
@@ -26,6 +27,7 @@ TINY = {
     "device": "cpu",
     "progress": False,
 }
+FLAGS = [word for name, value in TINY.items() if name != "progress" for word in (flag(name), str(value))]
 
 
 def assemble(env="particlerl/MountainHike-v0", **settings):
@@ -33,9 +35,48 @@ def assemble(env="particlerl/MountainHike-v0", **settings):
     tiny = {name: value for name, value in TINY.items() if name != "progress"}
     config = configure(**tiny | settings)
     envs = envs_for(config, config.num_envs, env)
-    agent = Agent(spaces_of(envs), config)
+    agent = Agent(spaces_of(envs), config, config.device)
     learner = agent.recipe.learner(agent.network.train(), config)
     return agent, learner, Stream(envs, agent.preprocess, seed=0, learn=True)
+
+
+def trained(iterations=7, **settings):
+    """A learner after some iterations of the path that a GPU takes, and all it has learned and logged."""
+    torch.manual_seed(0)
+    agent, learner, stream = assemble(**settings)
+    learner.one_pass = False
+    figures = [learner.iterate(stream, i / iterations) for i in range(iterations)]
+    return learner, (figures, agent.network.state_dict(), learner.state_dict())
+
+
+def pixels():
+    return Sampler(Box(0, 255, (1, 36, 36), np.uint8), Discrete(3))
+
+
+# Settings that a graph could get wrong, and the number of graphs of the update that they need.
+GRAPH_CASES = {
+    name: ({"rollout": 2, "head_size": 17, "episode_limit": 3} | settings, update_graphs)
+    for name, settings, update_graphs in [
+        ("joint", {"num_envs": 5, "epochs": 2}, 2),
+        ("dvrl", {"agent": "dvrl", "optimizer": "adam"}, 1),
+        ("dpfrl", {"agent": "dpfrl", "history": 3}, 1),
+        ("bfloat16", {"agent": "rnn", "precision": "bfloat16"}, 1),
+        ("overlap", {"env": "particlerl/Tiger-v0", "overlap": True}, 1),
+        (
+            "paper on pixels",
+            {
+                "env": pixels,
+                "preset": "paper",
+                "history": 2,
+                "minibatches": 1,
+                "batch_norm": True,
+                "clip_rewards": True,
+                "flicker": 0.5,
+            },
+            1,
+        ),
+    ]
+}
 
 
 class Sampler(gymnasium.Env):

@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -10,17 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from rl_tasks import TINY, Counter
+from rl_tasks import FLAGS, TINY, Counter, assemble
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from particlerl.agents import load
-from particlerl.config import UsageError, flag
+from particlerl.config import UsageError
 from particlerl.evaluate import evaluate
 from particlerl.learners import actor_critic
 from particlerl.runs import FORMAT, RunFolder
 from particlerl.train import main, train
-
-FLAGS = [word for name, value in TINY.items() if name != "progress" for word in (flag(name), str(value))]
 
 
 def checkpoint(folder):
@@ -93,7 +92,7 @@ def test_resume_starts_continues_and_leaves_a_finished_run_alone(tmp_path):
     main([*FLAGS, *command])
     main(command)
     assert contents(tmp_path) == finished
-    main([*command, "--steps", "80", "--device", "auto"])
+    main([*command, "--steps", "80", "--device", "auto", "--no-cuda-graphs"])
     assert [line["step"] for line in timeless(tmp_path / "run")] == [16, 32, 48, 64, 80]
 
 
@@ -175,10 +174,10 @@ def test_a_failed_save_leaves_the_old_checkpoint(tmp_path):
 def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     real, calls = actor_critic.losses, []
 
-    def failing(network, rollout, config):
+    def failing(network, rollout, *rest):
         calls.append(None)
         return real(
-            network, rollout._replace(target=rollout.target + (np.inf if len(calls) > 4 else 0)), config
+            network, rollout._replace(target=rollout.target + (np.inf if len(calls) > 4 else 0)), *rest
         )
 
     monkeypatch.setattr(actor_critic, "losses", failing)
@@ -188,10 +187,71 @@ def test_a_non_finite_loss_stops_the_run_and_leaves_the_last_good_checkpoint(tmp
     assert saved["step"] == 32 and all(x.isfinite().all() for x in saved["agent"]["network"].values())
 
 
-def test_a_non_finite_reward_is_blamed_on_the_environment(tmp_path):
-    with pytest.raises(FloatingPointError, match="the environment's reward is not finite"):
-        train(lambda: Counter(reward=np.nan), out=tmp_path, **TINY)
-    assert checkpoint(tmp_path)["step"] == 0
+def test_an_overlapped_update_that_is_not_finite_is_named_rather_than_the_next_action(monkeypatch):
+    _, learner, stream = assemble(overlap=True)
+    assert learner.iterate(stream, 0.0) == {}
+    monkeypatch.setattr(learner.network.value, "std", torch.tensor(0.0))
+    with pytest.raises(FloatingPointError, match="value_loss is inf"):
+        learner.iterate(stream, 0.0)
+
+
+class Breaking(Counter):
+    """From its tenth step on, `fault` changes the result."""
+
+    def __init__(self, fault):
+        super().__init__(length=None)
+        self.fault = fault
+
+    def step(self, action):
+        result = super().step(action)
+        return self.fault(*result) if self.age >= 10 else result
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [
+        (
+            lambda x, _, *rest: (x, np.nan, *rest),
+            FloatingPointError,
+            "the environment's reward is not finite",
+        ),
+        (lambda x, *rest: (x * np.inf, *rest), FloatingPointError, "the environment's observation is not"),
+        (lambda *_: {}["fuel"], UsageError, r"step raised KeyError\('fuel'\) at .*test_rl_runs\.py:\d+"),
+    ],
+)
+def test_a_broken_environment_is_blamed_and_the_run_is_saved(fault, kind, message, tmp_path):
+    with pytest.raises(kind, match=f"after step 32, .*{message}.*The run is saved"):
+        train(lambda: Breaking(fault), out=tmp_path, **TINY)
+    train(Counter, out=tmp_path, resume=True, progress=False)
+    assert [line["step"] for line in timeless(tmp_path)] == [16, 32, 48]
+    assert checkpoint(tmp_path)["agent"]["network"]["value.updates"] == 3
+
+
+def test_a_missing_checkpoint_does_not_start_the_run_again(hike_runs, tmp_path):
+    folder = shutil.copytree(hike_runs[0], tmp_path / "run")
+    (folder / "checkpoint.pt").unlink()
+    before = contents(folder)
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt is missing"):
+        main(["--resume", "--out", str(folder)])
+    assert contents(folder) == before
+
+
+def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(hike_runs, tmp_path):
+    folder = shutil.copytree(hike_runs[0], tmp_path / "run")
+    command, saved = (
+        ["--resume", "--out", str(folder), "--steps=144"],
+        (folder / "checkpoint.pt").read_bytes(),
+    )
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
+    try:
+        with pytest.raises(SystemExit, match=r"cannot write .*checkpoint\.pt: File too large"):
+            main(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (folder / "checkpoint.pt").read_bytes() == saved
+    main(command)
+    assert [line["step"] for line in timeless(folder)] == list(range(16, 145, 16))
 
 
 @pytest.fixture

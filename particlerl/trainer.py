@@ -1,0 +1,215 @@
+"""The training loop, in one process or in each of torchrun's."""
+
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium.vector import VectorEnv
+from tqdm import tqdm
+
+from particlerl import distributed
+from particlerl.agents import Agent
+from particlerl.config import UsageError
+from particlerl.inputs import EnvFailure
+from particlerl.runs import RunFolder
+from particlerl.stream import Stream, derive_seed
+
+RECENT_EPISODES = 100
+
+
+class Report(NamedTuple):
+    """What a process tells the others after each iteration, so that all come to the same decisions."""
+
+    figures: dict[str, float]
+    returns: list[float]
+    normalizers: dict[str, Any]
+    signals: list[int]
+
+
+class Trainer:
+    """The loop, and the state of a run that belongs to neither the agent nor its learner.
+
+    Only the first process, the writer, touches the run folder. So the machines need no shared disk.
+    """
+
+    def __init__(self, agent: Agent, envs: VectorEnv) -> None:
+        self.agent, self.envs, self.config = agent, envs, agent.config
+        self.learner = agent.recipe.learner(agent.network.train(), agent.config)
+        self.writer = distributed.rank() == 0
+        self.step, self.seconds, self.cpu_seconds = 0, 0.0, 0.0
+        self.returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+
+    def train(self, run: RunFolder, progress: bool) -> None:
+        config = self.config
+        checkpoint = _shared_checkpoint(run)
+        if checkpoint and checkpoint["step"] >= config.steps:
+            self._say(f"{run.path} is finished, at step {checkpoint['step']}")
+            return
+        if checkpoint:
+            self.load_state_dict(checkpoint)
+        del checkpoint
+        if self.writer:
+            run.write_config(config)
+        self._save(run)
+        stream = self._start()
+
+        bar = tqdm(
+            desc=run.path.name,
+            total=config.steps,
+            initial=self.step,
+            unit="step",
+            unit_scale=True,
+            disable=not (progress and self.writer),
+        )
+        start, cpu_start = time.monotonic() - self.seconds, time.process_time() - self.cpu_seconds
+        first_step = logged_step = self.step
+        saved_at = self.seconds
+        stop: list[int] = []
+        metrics = run.metrics_writer(self.step) if self.writer else nullcontext(lambda _: None)
+        with metrics as log, bar, _deferred_signals() as signals:
+            while self.step < config.steps and not stop:
+                with self._explained(run):
+                    figures = self.learner.iterate(stream, self.step / config.steps)
+                figures, stop = self._confer(figures, stream, signals)
+                self.step = first_step + stream.steps * config.num_envs * distributed.world_size()
+                self.seconds, self.cpu_seconds = time.monotonic() - start, time.process_time() - cpu_start
+                if self.returns:
+                    figures["return"] = statistics.fmean(self.returns)
+                    bar.set_postfix({"return": f"{figures['return']:.4g}"}, refresh=False)
+                bar.update(min(self.step, config.steps) - bar.n)
+
+                if self.step - logged_step >= config.log_steps or self.step >= config.steps:
+                    log(self._clock() | figures)
+                    logged_step = self.step
+                if self.seconds - saved_at >= config.checkpoint_seconds:
+                    self._save(run)
+                    saved_at = self.seconds
+            self._save(run)
+            distributed.gather(None)  # no process returns before the run is on the disk
+        if stop:
+            self._say(f"saved at step {self.step}; continue with --resume --out {run.path}")
+            raise KeyboardInterrupt if stop[0] == signal.SIGINT else SystemExit(128 + stop[0])
+
+    def _start(self) -> Stream:
+        """Give each process the writer's weights, and draws and episodes of its own.
+
+        An environment's state cannot be saved in general, so a resumed run starts new episodes.
+        """
+        network, seed, rank = self.agent.network, self.config.seed, distributed.rank()
+        # One seed gives different weights on different kinds of processor.
+        distributed.copy_from_first([*network.parameters(), *network.buffers()])
+        if rank:
+            torch.manual_seed(derive_seed(seed, 2, self.step, rank))
+        return Stream(self.envs, self.agent.preprocess, derive_seed(seed, 0, self.step, rank), learn=True)
+
+    def _confer(
+        self, figures: dict[str, float], stream: Stream, signals: list[int]
+    ) -> tuple[dict[str, float], list[int]]:
+        """Pool the processes' episodes and statistics. Returns their mean figures and all their signals."""
+        returns = [episode.total for episode in stream.episodes]
+        stream.episodes.clear()
+        if distributed.world_size() == 1:
+            self.returns.extend(returns)
+            return figures, signals
+        preprocess, buffers = self.agent.preprocess, self.agent.network.named_buffers()
+        distributed.average([x for name, x in buffers if name.endswith(("running_mean", "running_var"))])
+        reports = distributed.gather(Report(figures, returns, preprocess.state_dict(), signals.copy()))
+        preprocess.pool([report.normalizers for report in reports])
+        self.returns.extend(total for report in reports for total in report.returns)
+        means = {n: statistics.fmean(r.figures[n] for r in reports if n in r.figures) for n in figures}
+        return means, [number for report in reports for number in report.signals]
+
+    @contextmanager
+    def _explained(self, run: RunFolder) -> Iterator[None]:
+        """Add to an error what has become of the run. A failure of the environment leaves it fit to save."""
+        try:
+            yield
+        except (EnvFailure, FloatingPointError) as error:
+            # The updates of this iteration have not been checked yet.
+            sound = isinstance(error, EnvFailure) and all(
+                parameter.isfinite().all() for parameter in self.agent.network.parameters()
+            )
+            if sound and self.writer:
+                self._save(run)
+                fate = f"The run is saved in {run.path}"
+            else:
+                fate = f"{run.checkpoint_file} is the last good checkpoint"
+            raise type(error)(f"after step {self.step}, {error}. {fate}") from error
+
+    def _save(self, run: RunFolder) -> None:
+        if self.writer:
+            run.write_checkpoint(self.state_dict())
+
+    def _say(self, message: str) -> None:
+        if self.writer:
+            tqdm.write(message, sys.stderr)
+
+    def _clock(self) -> dict[str, float]:
+        return {"step": self.step, "seconds": self.seconds, "cpu_seconds": self.cpu_seconds}
+
+    def state_dict(self) -> dict[str, Any]:
+        device = self.agent.network.device
+        random = {"cpu": torch.get_rng_state()}
+        if device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state(device)
+        return {
+            "agent": self.agent.state_dict(),
+            "learner": self.learner.state_dict(),
+            "random": random,
+            **self._clock(),
+            "returns": list(self.returns),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.agent.load_state_dict(state["agent"])
+        self.learner.load_state_dict(state["learner"])
+        torch.set_rng_state(state["random"]["cpu"])
+        device = self.agent.network.device
+        if device.type == "cuda" and "cuda" in state["random"]:
+            torch.cuda.set_rng_state(state["random"]["cuda"], device)
+        self.step, self.seconds, self.cpu_seconds = state["step"], state["seconds"], state["cpu_seconds"]
+        self.returns.extend(state["returns"])
+
+
+def _shared_checkpoint(run: RunFolder) -> dict[str, Any] | None:
+    """The writer's checkpoint, in every process. A replay buffer follows piece by piece, as it is loaded."""
+    state, pieces = None, None
+    if distributed.rank() == 0:
+        if run.checkpoint_file.exists():
+            state = run.read_checkpoint()
+            pieces = state["learner"].pop("replay", None)
+        elif run.metrics_file.exists() and run.read_metrics():
+            raise UsageError(
+                f"{run.checkpoint_file} is missing, and starting again would erase the run's metrics: "
+                "put it back, or choose another --out"
+            )
+    state, has_pieces = distributed.from_first((state, pieces is not None))
+    if state and has_pieces:
+        state["learner"]["replay"] = distributed.each_from_first(pieces or ())
+    return state
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM, so that the loop can stop between updates. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def defer(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, defer) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
