@@ -44,7 +44,7 @@ def draw(distribution: Distribution, shape: tuple[int, ...]) -> Tensor:
     """Independent draws `[*shape, *event]`, reparameterised if the distribution allows."""
     factor = _factor(distribution)
     if type(factor) is Normal:
-        loc = factor.loc
+        loc = _real(factor.loc)
         noise = randn((*shape, *distribution.event_shape), loc.dtype, loc.device)
         return torch.addcmul(loc, factor.scale, noise)
     if distribution.batch_shape:
@@ -63,7 +63,8 @@ def log_prob(distribution: Distribution, value: Tensor, *, skip_nan: bool = Fals
     factor_dims = len(factor.event_shape)
     event_dims = len(distribution.event_shape) - factor_dims
     if type(factor) is Normal and not is_compiling():  # the compiler fuses torch's formula with the model
-        operands = [_operand(x, value.ndim) for x in (value, factor.loc, factor.scale)]
+        rank = value.ndim
+        operands = _real(value), _with_rank(_real(factor.loc), rank), _with_rank(_real(factor.scale), rank)
         if not skip_nan:
             return normal_log_prob(*operands, event_dims=event_dims)
         terms = normal_log_prob(*operands, event_dims=0)
@@ -166,6 +167,9 @@ def _support(factor: Distribution) -> constraints.Constraint:
     return constraints.independent(constraints.real, len(factor.event_shape))
 
 
-def _operand(tensor: Tensor, rank: int) -> Tensor:
-    tensor = tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+def _real(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]

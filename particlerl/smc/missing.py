@@ -13,7 +13,7 @@ from torch import Tensor
 
 from particlerl.ops.checks import check_companion
 from particlerl.ops.gather import gather
-from particlerl.smc.distributions import surely_equal
+from particlerl.smc.distributions import can_read
 
 Move = tuple[Tensor, Tensor | None]
 """New particles, and log p - log q (None for 0)."""
@@ -47,24 +47,28 @@ class Gap(NamedTuple):
         if self.anchor is None or not x.is_floating_point():
             return move(x)
         lost = self._runaways(x)
-        moved, log_ratio = move(self.hide(x, lost))
+        moved, log_ratio = move(x if lost is None else self.hide(x, lost))
         if not self._alike(moved, x):
             return moved, log_ratio
-        outcome, overflows = select(lost, x, moved).detach(), self._runaways(moved)
-        if not surely_equal(overflows, torch.zeros_like(overflows)):
-            lost = lost | overflows
+        outcome = moved if lost is None else select(lost, x, moved)
+        if (overflows := self._runaways(moved)) is not None:
+            lost = overflows if lost is None else lost | overflows
             moved, log_ratio = move(self.hide(x, lost))
-        return select(lost, outcome, moved), log_ratio
+        return moved if lost is None else select(lost, outcome.detach(), moved), log_ratio
 
     def _alike(self, first: Tensor, second: Tensor) -> bool:
         """Whether one can stand in for the other. A state may change its shape, and integers stay finite."""
         rank, real = self.blind.ndim, first.is_floating_point() and second.is_floating_point()
         return real and first.shape[rank:] == second.shape[rank:]
 
-    def _runaways(self, x: Tensor) -> Tensor:
+    def _runaways(self, x: Tensor) -> Tensor | None:
+        """The blind filters' particles that have overflowed, or None if there are known to be none."""
         # Short of infinity, since a sum of infinities may be NaN, which a distribution would refuse.
-        within = x.detach().abs() < torch.finfo(x.dtype).max ** 0.9
-        return self.blind & ~within.unsqueeze(-1).flatten(self.blind.ndim).all(-1)
+        sizes, limit, readable = x.detach().abs(), torch.finfo(x.dtype).max ** 0.9, can_read(x)
+        if readable and (not x.numel() or sizes.max().item() < limit):
+            return None
+        runaways = self.blind & ~(sizes < limit).unsqueeze(-1).flatten(self.blind.ndim).all(-1)
+        return None if readable and not runaways.any() else runaways
 
 
 def find_gap(y: Tensor, axis: int, anchor: Tensor | None) -> Gap:

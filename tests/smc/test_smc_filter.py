@@ -368,6 +368,8 @@ def test_dtypes_and_empty_batches():
     run = smc.ParticleFilter(Bootstrap(), 10).run(Y.double())
     assert run.state.log_weights.dtype == torch.float64
     assert smc.ParticleFilter(Bootstrap(), 10).run(torch.tensor([1, 2])).log_likelihood.isfinite()
+    model = replaced(Bootstrap, initial=lambda: td.Normal(torch.tensor(0), torch.tensor(1)))
+    assert_mean((many(model, Y, 100, 100) - exact(model, Y)[0]).exp(), 1)
     assert many(Adapted(), GAPS, 0, 10).shape == (0,)
 
 
