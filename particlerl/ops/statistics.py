@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from particlerl.ops.checks import FLOATS, check_log_weights, check_particles
-from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
+from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors, is_plain
 from particlerl.ops.gather import gather
 from particlerl.ops.outputs import compute_dtype
 from particlerl.ops.require import require
@@ -41,19 +41,28 @@ def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[f
 
     def quantile(values: Tensor) -> Tensor:
         values = values.to(compute_dtype(values, log_weights)).movedim(axis, -1)
-        values, order = values.sort(descending=True)
-        aligned = log_weights[(..., *[None] * (values.ndim - axis - 1), slice(None))]
-        sorted_log_weights = aligned.expand_as(order).gather(-1, order)
-        uniforms = probes.expand(*values.shape[:-1], -1)
+        order = _descending(values.detach())
+        aligned = log_weights.detach()[(..., *[None] * (values.ndim - axis - 1), slice(None))]
+        sorted_log_weights, uniforms = (
+            aligned.expand_as(order).gather(-1, order),
+            probes.expand(*values.shape[:-1], -1),
+        )
         picks = resample(
             sorted_log_weights, len(probes), method="multinomial", uniforms=uniforms, check=False
         )
-        live_nan = (values.isnan() & (sorted_log_weights > -math.inf)).any(-1, keepdim=True)
-        bad = live_nan | ~aligned.amax(-1, keepdim=True).isfinite()
-        result = gather(values, picks).masked_fill(bad, math.nan)
+        # Infinite or NaN in a bad row, and where a live particle is NaN.
+        top = aligned.masked_fill(values.isnan() & (aligned > -math.inf), math.nan).amax(-1, keepdim=True)
+        result = gather(values, order.gather(-1, picks)).where(top.abs() < math.inf, math.nan)
         return result.movedim(-1, 0) if many else result[..., 0]
 
     return _each_leaf(quantile, particles, log_weights)
+
+
+def _descending(values: Tensor) -> Tensor:
+    """The order along the last axis. NumPy sorts with vector instructions, several times as fast as torch."""
+    if values.is_cpu and is_plain((values,)):
+        return torch.from_numpy(values.neg().numpy().argsort())
+    return values.argsort(descending=True)
 
 
 def _probes(q: Any) -> tuple[Tensor, bool]:

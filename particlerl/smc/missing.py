@@ -13,6 +13,7 @@ from torch import Tensor
 
 from particlerl.ops.checks import check_companion
 from particlerl.ops.gather import gather
+from particlerl.ops.outputs import compute_dtype
 from particlerl.smc.distributions import can_read
 
 Move = tuple[Tensor, Tensor | None]
@@ -43,7 +44,7 @@ class Gap(NamedTuple):
         return threshold.expand(batch).masked_fill(self.blind[..., 0], 0)
 
     def move(self, move: Callable[[Tensor], Move], x: Tensor) -> Move:
-        """`move(x)`, in which a blind filter's particle that overflows leaves the graph and stays put."""
+        """`move(x)`, in which a blind filter's particle that overflows leaves the graph, then stays put."""
         if self.anchor is None or not x.is_floating_point():
             return move(x)
         lost = self._runaways(x)
@@ -64,7 +65,7 @@ class Gap(NamedTuple):
     def _runaways(self, x: Tensor) -> Tensor | None:
         """The blind filters' particles that have overflowed, or None if there are known to be none."""
         # Short of infinity, since a sum of infinities may be NaN, which a distribution would refuse.
-        sizes, limit, readable = x.detach().abs(), torch.finfo(x.dtype).max ** 0.9, can_read(x)
+        sizes, limit, readable = x.detach().abs(), torch.finfo(compute_dtype(x)).max ** 0.9, can_read(x)
         if readable and (not x.numel() or sizes.max().item() < limit):
             return None
         runaways = self.blind & ~(sizes < limit).unsqueeze(-1).flatten(self.blind.ndim).all(-1)

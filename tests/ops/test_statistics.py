@@ -32,6 +32,13 @@ def test_quantiles_match_numpy(backend):
     close(prl.weighted_quantile(backend(x), backend(log_w), LEVELS[2]), expected[2])
 
 
+def test_quantiles_under_transforms():
+    x, log_w = torch.randn(2, 9, 3), log_weights("half_dead", 2, 9)
+    expected = SUMMARIES[2](x, log_w)
+    assert torch.vmap(SUMMARIES[2])(x, log_w).equal(expected)
+    assert torch.compile(SUMMARIES[2], fullgraph=True, backend="aot_eager")(x, log_w).equal(expected)
+
+
 @given(count=strategies.integers(1, 200))
 def test_equal_weights_give_the_order_statistics(count):
     levels = [k / count for k in range(1, count + 1)]

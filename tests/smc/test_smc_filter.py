@@ -143,6 +143,14 @@ def test_a_state_may_grow_across_a_gap():
     assert_mean((many(model, GAPS, 100, 100) - exact(Bootstrap(), GAPS)[0]).exp(), 1)
 
 
+def test_a_large_state_in_half_precision_is_not_an_overflow():
+    model = Bootstrap(a=0.5)
+    model.initial = lambda: td.Normal(torch.tensor(6e4).half(), 1)
+    assert smc.ParticleFilter(model, 10).run(torch.full((3,), NAN)).state.mean() == pytest.approx(
+        1.5e4, abs=20
+    )
+
+
 def test_a_forecast_keeps_its_gradient():
     a = torch.tensor(1.5, requires_grad=True)
     model = replaced(Bootstrap, a=a, q=1e-4, initial=lambda: td.Normal(1.0, 1e-4))
