@@ -103,6 +103,8 @@ class NinjaBuild(build_ext):
     """Keeps its objects in `build/`, so that an editable reinstall compiles only what has changed."""
 
     def build_extension(self, extension: Extension) -> None:
+        if not shutil.which(CXX[0]):
+            raise CompileError(f"no C++ compiler {CXX[0]!r} was found: install GCC or Clang, or set CXX")
         folder = ROOT / "build" / f"{extension.name}.{sys.implementation.cache_tag}"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(*MODULES[extension.name]()))
