@@ -7,20 +7,15 @@ rate is tried on a seed of its own, and the best one is run on the reported seed
 results.md and one picture a comparison into --out.
 """
 
-import json
-import multiprocessing
-import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import tyro
+from sweep import Job, scores, summary
 from tqdm import tqdm
 
 from particlerl.cli import plain_errors
-from particlerl.evaluate import evaluate
 from particlerl.plot import curves
-from particlerl.train import train
 
 TUNING_SEED = 100
 
@@ -69,31 +64,16 @@ class Run(NamedTuple):
     def folder(self) -> Path:
         return self.root / self.arm.name / f"steps={self.steps}-rate={self.rate:g}-seed={self.seed}"
 
-
-def score(run: Run) -> float:
-    """Train and evaluate one run, skipping whatever is already done."""
-    torch.set_num_threads(1)
-    settings = {"agent": run.arm.agent, "env_kwargs": {"noise": run.arm.noise}, **dict(run.arm.changes)}
-    train(
-        out=run.folder,
-        resume=True,
-        progress=False,
-        learning_rate=run.rate,
-        seed=run.seed,
-        steps=run.steps,
-        **settings,
-    )
-    saved = run.folder / f"score-{run.episodes}-episodes.json"
-    if not saved.exists():
-        partial = saved.with_suffix(".partial")
-        partial.write_text(json.dumps(evaluate(run.folder, run.episodes)))
-        partial.replace(saved)
-    return json.loads(saved.read_text())["return_mean"]
+    def job(self) -> Job:
+        arm = self.arm
+        settings = {"agent": arm.agent, "env_kwargs": {"noise": arm.noise}, **dict(arm.changes)}
+        settings |= {"learning_rate": self.rate, "seed": self.seed, "steps": self.steps, "progress": False}
+        return Job(self.folder, settings, self.episodes)
 
 
 def score_all(runs: list[Run], workers: int, stage: str) -> dict[Run, float]:
-    with multiprocessing.get_context("spawn").Pool(workers) as pool:
-        return dict(zip(runs, tqdm(pool.imap(score, runs), stage, len(runs)), strict=True))
+    results = scores([run.job() for run in runs], workers)
+    return dict(zip(runs, tqdm(results, stage, len(runs)), strict=True))
 
 
 def main(
@@ -111,7 +91,7 @@ def main(
     tuned = score_all(trials, workers, "tuning")
     best = {arm: max((run for run in trials if run.arm == arm), key=tuned.__getitem__) for arm in arms}
     finals = {arm: [best[arm]._replace(seed=seed) for seed in range(seeds)] for arm in arms}
-    scores = score_all([run for runs in finals.values() for run in runs], workers, "seeds")
+    final = score_all([run for runs in finals.values() for run in runs], workers, "seeds")
 
     lines = [
         f"Return after {steps:,} steps: mean ± standard error over {seeds} seeds, {episodes} episodes each."
@@ -119,10 +99,8 @@ def main(
     for title, compared in COMPARISONS.items():
         lines += ["", f"## {title.capitalize()}", "", "| Arm | Learning rate | Return |", "|---|---|---|"]
         for arm in compared:
-            returns = [scores[run] for run in finals[arm]]
-            error = statistics.stdev(returns) / seeds**0.5
             lines.append(
-                f"| {arm.name} | {best[arm].rate:g} | {statistics.fmean(returns):.1f} ± {error:.1f} |"
+                f"| {arm.name} | {best[arm].rate:g} | {summary([final[run] for run in finals[arm]])} |"
             )
         figure = curves([run.folder for arm in compared for run in finals[arm]])
         figure.savefig(out / f"{title.replace(' ', '-')}.png", dpi=110)

@@ -1,0 +1,45 @@
+import importlib
+from pathlib import Path
+
+import pytest
+from rl_tasks import TINY
+
+from particlerl.evaluate import evaluate
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+    return importlib.import_module
+
+
+def test_a_job_is_trained_and_scored_once(bench, tmp_path, monkeypatch):
+    sweep = bench("sweep")
+    job = sweep.Job(tmp_path, TINY | {"episode_limit": 3}, episodes=2)
+    assert list(sweep.scores([job], workers=1)) == [expected := evaluate(tmp_path, 2)["return_mean"]]
+    monkeypatch.delattr(sweep, "evaluate")
+    assert sweep.score(job) == expected
+
+
+def test_the_table_starts_with_pong_and_outlasts_an_interruption(bench, tmp_path, monkeypatch):
+    table1, order = bench("table1"), []
+
+    def score(job):
+        if len(order) == 5:
+            raise KeyboardInterrupt
+        job.folder.mkdir(parents=True)
+        order.append((job.settings["env"], job.settings["agent"], job.settings["clip_rewards"]))
+        return len(order)
+
+    monkeypatch.setattr(bench("sweep"), "score", score)
+    with pytest.raises(KeyboardInterrupt):
+        table1.main(tmp_path, games=("Bowling", "Pong"), seeds=(0, 1), clip_rewards=False)
+    assert order[:3] == [
+        ("ALE/Pong-v5", "joint", False),
+        ("ALE/Pong-v5", "dvrl", False),
+        ("ALE/Bowling-v5", "joint", False),
+    ]
+    (text,) = (file.read_text(encoding="utf-8") for file in tmp_path.glob("*/table.md"))
+    assert "| Pong | 3.0 ± 2.0 | -4 | 2.0 (1 of 2 seeds) | -10 |" in text
+    assert "| Asteroids | not run | 1603 | not run | 1456 |" in text
+    assert "**Not reproduced**" in text and "clip_rewards=False" in text
