@@ -1,4 +1,4 @@
-"""Builds, tests, sanitizes and benchmarks both GPU back ends in under eight minutes, with no network.
+"""Builds, tests, sanitizes and benchmarks the GPU back ends and training in under ten minutes, offline.
 
 Each stage writes a log to the folder. A stage that fails or runs out of time does not stop the later ones.
 """
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-SECONDS = 460
+SECONDS = 570
 """For all the stages that are run. What one does not use goes to the later ones."""
 
 
@@ -35,6 +35,7 @@ def stages(folder: Path) -> dict[str, Stage]:
     sample = "test_gpu_regimes or (several_tiles and (half_dead or few)) or (7056 and float32)"
     not_torch = ["--kernel-name-exclude", "kns=at6native,kns=at_cuda_detail"]
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", *not_torch]
+    pong = [sys.executable, str(ROOT / "bench/train.py"), "--task", "pong", "--agents", "joint", "--no-peer"]
     return {
         "build": Stage(
             3, {"both modules": [sys.executable, str(ROOT / "setup.py"), "build_ext", f"--build-lib={ROOT}"]}
@@ -64,6 +65,11 @@ def stages(folder: Path) -> dict[str, Stage]:
         "bench": Stage(
             7, {"all ops": [sys.executable, str(ROOT / "bench/gpu.py"), f"--json={folder}/bench.json"]}
         ),
+        "training": Stage(3, {"graphs": [*PYTEST, str(ROOT / "tests/rl/test_rl_on_a_gpu.py"), "-n", "4"]}),
+        **{
+            preset: Stage(2, {"steps a second": [*pong, "--settings", f'{{"preset": "{preset}"}}']})
+            for preset in ("paper", "wide")
+        },
     }
 
 
@@ -71,7 +77,7 @@ def run(stage: str, limit: float, command: list[str]) -> tuple[str, str]:
     """The verdict and the output. An interrupt comes before the kill, so that pytest reports what it has."""
     environment = os.environ | {"PARTICLERL_CUDA": "1", "PYTHONUNBUFFERED": "1"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    if stage != "bench":
+    if stage not in ("bench", "paper", "wide"):
         environment["OMP_NUM_THREADS"] = "1"
     if stage == "sanitizer":  # it sees only whole allocations
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"

@@ -5,6 +5,7 @@ All processes must make the same calls in the same order.
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -58,7 +59,10 @@ def process_group() -> Iterator[None]:
         yield
     except Exception as error:
         failed, lost = True, _is_lost_contact(error)
-        cause = "lost contact with another process of the run" if lost else f"process {own_rank}: {error}"
+        cause = f"process {own_rank}: {error}"
+        if lost:
+            detail = re.split(r"\. |\n", re.sub(r"^\[.*?\] ", "", str(error)))[0]  # less its source line
+            cause = f"lost contact with another process of the run ({detail})"
         with suppress(dist.DistError):  # the store's machine may be the one that is gone
             cause = store.compare_set("failure", "", cause).decode()
         if lost:
@@ -71,6 +75,18 @@ def process_group() -> Iterator[None]:
 
 def _is_lost_contact(error: Exception) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+
+
+def require_own_device(device: torch.device) -> None:
+    """Refuse what NCCL would answer with a hang or a riddle."""
+    gpus = gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+    if any(gpus) and not all(gpus):
+        raise UsageError("some processes have a GPU and others have none: give all the same kind of --device")
+    for other, gpu in enumerate(gpus):
+        if gpu and (first := gpus.index(gpu)) != other:
+            raise UsageError(
+                f"processes {first} and {other} are on one GPU: start one for each GPU, with --device auto"
+            )
 
 
 def average(tensors: Sequence[Tensor]) -> None:

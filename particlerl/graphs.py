@@ -1,5 +1,6 @@
 """Functions of tensors, replayed as CUDA graphs: one launch in place of hundreds."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,6 +57,7 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[Task]:
         """Work is recorded and not run. The task runs it."""
+        gc.collect()  # destroying an earlier run's graphs during a capture would break it
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread queries events at any time, which the default mode would take for an error.
         capture = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")

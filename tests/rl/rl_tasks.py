@@ -1,5 +1,9 @@
 """Small tasks with known answers, and helpers that several test files use."""
 
+import os
+import subprocess
+import sys
+
 import gymnasium
 import numpy as np
 import torch
@@ -47,6 +51,22 @@ def trained(iterations=7, **settings):
     learner.one_pass = False
     figures = [learner.iterate(stream, i / iterations) for i in range(iterations)]
     return learner, (figures, agent.network.state_dict(), learner.state_dict())
+
+
+def torchrun(folder, *words, gpus=False):
+    """Two processes that meet on the loopback interface, and must succeed."""
+    local = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}),
+        "PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path]),
+    }
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, *words]
+    result = subprocess.run(
+        command, cwd=folder, env=os.environ | local, capture_output=True, text=True, timeout=900
+    )
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 def pixels():

@@ -1,8 +1,5 @@
 """Two gloo processes on the loopback interface, each with a working directory of its own."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,34 +7,19 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rl_tasks import FLAGS
+from rl_tasks import FLAGS, torchrun
 
+from particlerl import distributed
+from particlerl.config import UsageError
 from particlerl.inputs import Normalizer
 from particlerl.runs import RunFolder
 from particlerl.train import train
-
-HERE = Path(__file__).parent
-
-
-def torchrun(folder, *words):
-    local = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": os.pathsep.join([str(HERE), *sys.path]),
-    }
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, *words]
-    result = subprocess.run(
-        command, cwd=folder, env=os.environ | local, capture_output=True, text=True, timeout=900
-    )
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun(folder, HERE / "rl_ranks.py")
+    torchrun(folder, Path(__file__).with_name("rl_ranks.py"))
     return folder
 
 
@@ -110,6 +92,19 @@ def test_steps_count_over_both_and_only_the_first_needs_a_disk(seen, folder):
 )
 def test_an_error_in_one_process_ends_both_with_its_cause(seen, run, cause):
     assert all(cause in state["error"] for state in seen[run]), seen[run]
+
+
+@pytest.mark.parametrize(
+    ("places", "message"),
+    [
+        (["GPU-a", "GPU-b", "GPU-a"], "processes 0 and 2 are on one GPU"),
+        (["GPU-a", None], "others have none"),
+    ],
+)
+def test_processes_that_share_a_gpu_or_lack_one_are_refused(places, message, monkeypatch):
+    monkeypatch.setattr(distributed, "gather", lambda _: places)
+    with pytest.raises(UsageError, match=message):
+        distributed.require_own_device(torch.device("cpu"))
 
 
 def test_a_signal_to_one_process_saves_and_stops_both(seen, folder):
