@@ -44,9 +44,13 @@ def train(
         settings["env"] = env_name(env)
     with distributed.process_group(), ExitStack() as stack:
         writer = distributed.rank() == 0
-        saved = distributed.from_first(_saved_config(out, resume) if writer else None)
+        saved, step = distributed.from_first(_saved_run(out) if resume and writer else (None, 0))
         config = _continued(saved, settings) if saved else _configure_for_env(env, settings)
         _require_one_run(distributed.gather(config))
+        if out and step >= config.steps:
+            if writer:
+                print(f"{out} is finished, at step {step}", file=sys.stderr)
+            return Path(out)
         envs = stack.enter_context(closing(envs_for(config, config.num_envs, env)))
         stack.enter_context(_threads(config.threads))
         torch.manual_seed(config.seed)
@@ -71,13 +75,13 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _saved_config(out: str | Path | None, resume: bool) -> Config | None:
-    if not resume:
-        return None
+def _saved_run(out: str | Path | None) -> tuple[Config | None, int]:
+    """The settings of the run to resume, if it has begun, and the step of its checkpoint."""
     if out is None:
         raise UsageError("--resume needs --out")
     run = RunFolder(out)
-    return run.read_config() if run.holds_run() else None
+    config = run.read_config() if run.holds_run() else None
+    return config, run.read_checkpoint()["step"] if run.checkpoint_file.exists() else 0
 
 
 def _configure_for_env(env: EnvSource | None, settings: dict[str, Any]) -> Config:

@@ -40,6 +40,7 @@ class Trainer:
     """
 
     def __init__(self, agent: Agent, envs: VectorEnv) -> None:
+        distributed.require_own_device(agent.network.device)
         self.agent, self.envs, self.config = agent, envs, agent.config
         self.learner = agent.recipe.learner(agent.network.train(), agent.config)
         self.writer = distributed.rank() == 0
@@ -48,13 +49,7 @@ class Trainer:
 
     def train(self, run: RunFolder, progress: bool) -> None:
         config = self.config
-        checkpoint = _shared_checkpoint(run)
-        if checkpoint and checkpoint["step"] >= config.steps:
-            self._say(f"{run.path} is finished, at step {checkpoint['step']}")
-            return
-        if checkpoint:
-            self.load_state_dict(checkpoint)
-        del checkpoint
+        self._restore(run)
         if self.writer:
             run.write_config(config)
         self._save(run)
@@ -94,8 +89,26 @@ class Trainer:
             self._save(run)
             distributed.gather(None)  # no process returns before the run is on the disk
         if stop:
-            self._say(f"saved at step {self.step}; continue with --resume --out {run.path}")
+            if self.writer:
+                tqdm.write(f"saved at step {self.step}; continue with --resume --out {run.path}", sys.stderr)
             raise KeyboardInterrupt if stop[0] == signal.SIGINT else SystemExit(128 + stop[0])
+
+    def _restore(self, run: RunFolder) -> None:
+        """Load the writer's checkpoint, if it has one. A replay buffer follows it piece by piece."""
+        state, pieces = None, None
+        if self.writer and run.checkpoint_file.exists():
+            state = run.read_checkpoint()
+            pieces = state["learner"].pop("replay", None)
+        elif self.writer and run.metrics_file.exists() and run.read_metrics():
+            raise UsageError(
+                f"{run.checkpoint_file} is missing, and starting again would erase the run's metrics: "
+                "put it back, or choose another --out"
+            )
+        state, has_pieces = distributed.from_first((state, pieces is not None))
+        if state is not None:
+            if has_pieces:
+                state["learner"]["replay"] = distributed.each_from_first(pieces or ())
+            self.load_state_dict(state)
 
     def _start(self) -> Stream:
         """Give each process the writer's weights, and draws and episodes of its own.
@@ -147,10 +160,6 @@ class Trainer:
         if self.writer:
             run.write_checkpoint(self.state_dict())
 
-    def _say(self, message: str) -> None:
-        if self.writer:
-            tqdm.write(message, sys.stderr)
-
     def _clock(self) -> dict[str, float]:
         return {"step": self.step, "seconds": self.seconds, "cpu_seconds": self.cpu_seconds}
 
@@ -176,24 +185,6 @@ class Trainer:
             torch.cuda.set_rng_state(state["random"]["cuda"], device)
         self.step, self.seconds, self.cpu_seconds = state["step"], state["seconds"], state["cpu_seconds"]
         self.returns.extend(state["returns"])
-
-
-def _shared_checkpoint(run: RunFolder) -> dict[str, Any] | None:
-    """The writer's checkpoint, in every process. A replay buffer follows piece by piece, as it is loaded."""
-    state, pieces = None, None
-    if distributed.rank() == 0:
-        if run.checkpoint_file.exists():
-            state = run.read_checkpoint()
-            pieces = state["learner"].pop("replay", None)
-        elif run.metrics_file.exists() and run.read_metrics():
-            raise UsageError(
-                f"{run.checkpoint_file} is missing, and starting again would erase the run's metrics: "
-                "put it back, or choose another --out"
-            )
-    state, has_pieces = distributed.from_first((state, pieces is not None))
-    if state and has_pieces:
-        state["learner"]["replay"] = distributed.each_from_first(pieces or ())
-    return state
 
 
 @contextmanager

@@ -135,6 +135,8 @@ def test_a_tuple_among_the_settings_is_no_conflict(tmp_path):
         (["--belief", "json:JSONDecoder"], "not a subclass"),
         (["--device", "abacus"], "--device abacus"),
         (["--env", "Nowhere-v0"], "Nowhere"),
+        (["--particles", str(10**12)], "out of memory"),
+        (["--num-envs", str(10**15)], "out of memory"),
         (["--resume"], "--resume needs --out"),
     ],
 )
