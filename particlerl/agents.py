@@ -2,7 +2,8 @@
 
 import inspect
 import pkgutil
-from dataclasses import asdict, fields
+from collections.abc import Set
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,17 +14,40 @@ from torch.utils._pytree import tree_map
 
 from particlerl import presets
 from particlerl.beliefs import Belief
-from particlerl.config import Config, UsageError
+from particlerl.config import Config, UsageError, flag
 from particlerl.inputs import Preprocessor
-from particlerl.learners import ActorCriticLearner, Learner
+from particlerl.learners import ActorCriticLearner, Learner, OffPolicyLearner, QLearner, SACLearner
 from particlerl.runs import RunFolder
 from particlerl.spaces import Spaces
+
+# Settings that only some agents read.
+_ON_POLICY = {
+    *("particles", "resampling", "soft_resampling", "prior_in_weights", "summary", "moment_function"),
+    *("batch_norm", "overlap", "algorithm", "history", "epochs", "minibatches", "advantage", "gae_lambda"),
+    *("initial_std", "clip_range", "value_coef", "elbo_coef", "kl_coef", "prior", "prior_rate"),
+    "joint_optimization",
+}
+_REPLAY = {"replay_size", "warmup", "updates", "batch_size"}
+_WINDOWS = {"window", "burn_in"}
+_Q = {"target_period", "final_epsilon", "exploration_steps", "td_lambda", "td_loss"}
+_SAC = {"target_rate", "pretraining", "model_updates", "model_learning_rate"}
+_MODEL = {"latent_size", "latent_layer_size", "decoder_layers", "min_std"}
+_ACTIONS = {"action_layer_size", "reward_in_filter", "flicker_rewards"}
+_MEMORY = _WINDOWS | _ACTIONS | {"hidden_size"}
+_BELIEF = _ACTIONS | _MODEL | {"hidden_size"}
+_NOT_Q = _ON_POLICY | _SAC | _MODEL | {"entropy_coef"}
 
 
 class Recipe(NamedTuple):
     learner: type[Learner]
     settings: presets.Settings  # the belief among them
     paper: presets.Settings  # on top of the paper preset
+    family: presets.Family = presets.ACTOR_CRITIC
+    unread: Set[str] = _REPLAY | _WINDOWS | _Q | _SAC | {"frames"}  # settings that would change nothing
+
+
+def _q(belief: str, family: presets.Family, unread: Set[str]) -> Recipe:
+    return Recipe(QLearner, {"belief": f"particlerl.beliefs:{belief}"}, {}, family, _NOT_Q | unread)
 
 
 AGENTS = {
@@ -64,20 +88,50 @@ AGENTS = {
         },
         {"learning_rate": 1e-4},
     ),
+    "dqn": _q("FrameStack", presets.FEEDFORWARD_Q, _MEMORY | {"td_lambda"}),
+    "dbqn": _q("ExactBelief", presets.FEEDFORWARD_Q, _MEMORY | {"td_lambda", "frames"}),
+    "drqn": _q("ObservationLSTM", presets.RECURRENT_Q, _ACTIONS | {"frames"}),
+    "adrqn": _q("ActionLSTM", presets.RECURRENT_Q, {"frames"}),
+    "ddrqn": _q("DecoupledLSTM", presets.RECURRENT_Q, {"frames"}),
+    "vrm": Recipe(
+        SACLearner,
+        {"belief": "particlerl.beliefs:VariationalRNN"},
+        {},
+        presets.VRM,
+        _ON_POLICY | _Q | {"frames"},
+    ),
 }
 
 
 def configure(*, pixels: bool = False, atari: bool = False, **settings: Any) -> Config:
-    """A whole `Config`. Later layers win: defaults, the agent's, the task's, the preset's, `settings`."""
-    if unknown := settings.keys() - {field.name for field in fields(Config)}:
+    """A whole `Config`. Later layers win: defaults, the agent's, the task's, the preset's, `settings`.
+
+    Changing a setting that the agent does not read is an error, unless `settings` is a whole saved run.
+    """
+    defaults = asdict(Config())
+    if unknown := settings.keys() - defaults.keys():
         raise UsageError(f"unknown settings: {', '.join(sorted(unknown))}")
-    recipe = _recipe(settings.get("agent", Config.agent))
-    layers = recipe.settings | (presets.PIXELS if pixels else {}) | (presets.ATARI if atari else {})
+    agent = settings.get("agent", Config.agent)
+    recipe = _recipe(agent)
+    family = recipe.family
+    layers = (family.pixels if pixels else {}) | (presets.ATARI if atari else {})
     if settings.get("preset") == "paper":
-        layers |= presets.PAPER | (presets.PAPER_PIXELS if pixels else {}) | recipe.paper
+        layers |= family.paper | (family.paper_pixels if pixels else {}) | recipe.paper
     elif settings.get("preset") == "wide":
-        layers |= presets.WIDE
-    return Config(**layers | settings).check()
+        layers |= family.wide
+    implied = (
+        defaults
+        | family.base
+        | recipe.settings
+        | {name: layers[name] for name in layers.keys() - recipe.unread}
+    )
+    unread = recipe.unread
+    if settings.get("belief", implied["belief"]) != implied["belief"]:
+        unread = unread - _BELIEF  # another belief may read them
+    changed = [flag(name) for name, value in settings.items() if name in unread and value != implied[name]]
+    if changed and settings.keys() != defaults.keys():
+        raise UsageError(f"{agent} does not use {', '.join(changed)}")
+    return Config(**implied | settings).check()
 
 
 class Particles(NamedTuple):
@@ -94,7 +148,8 @@ class Agent:
         self.spaces, self.config, self.recipe = spaces, config, _recipe(config.agent)
         self.network = self.recipe.learner.network_class(_belief(spaces, config), spaces, config)
         self.network.to(_device(device)).eval()
-        self.preprocess = Preprocessor(spaces, config, self.network.device)
+        replayed = issubclass(self.recipe.learner, OffPolicyLearner)  # its network standardises for itself
+        self.preprocess = Preprocessor(spaces, config, self.network.device, standardize=not replayed)
         self.reset()
 
     def reset(self) -> None:
@@ -135,7 +190,10 @@ class Agent:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.require_spaces(Spaces.from_dict(state["spaces"]))
-        self.network.load_state_dict(state["network"])
+        try:
+            self.network.load_state_dict(state["network"])
+        except RuntimeError as error:
+            raise UsageError("checkpoint.pt does not fit the settings in config.json") from error
         self.preprocess.load_state_dict(state["normalizers"])
 
     def require_spaces(self, spaces: Spaces) -> None:

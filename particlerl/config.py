@@ -179,6 +179,8 @@ class Config:
     """The probability of a random action falls linearly from 1 to this."""
     exploration_steps: int | None = None
     """The length of that fall. By default a third of the run."""
+    td_lambda: float = 0.0
+    """The share of a Q-target that comes from the next one in its window; 0 is one-step Q-learning."""
     td_loss: Literal["squared", "huber"] = "squared"
     """The loss of a TD error. Huber's, as published, discounts rare large rewards."""
     target_rate: float = 0.005
@@ -228,6 +230,7 @@ _FRACTIONS = {
     "prior_rate",
     "final_epsilon",
     "target_rate",
+    "td_lambda",
 }
 _MAY_BE_ZERO = {
     "seed",
@@ -242,9 +245,11 @@ _MAY_BE_ZERO = {
 
 
 def _check_number(name: str, value: Any, *, whole: bool) -> None:
-    if not isinstance(value, int if whole else int | float) or not math.isfinite(value):
+    if not isinstance(value, int if whole else int | float) or not -math.inf < value < math.inf:
         raise UsageError(f"{flag(name)} must be a {'whole' if whole else 'finite'} number, not {value!r}")
-    if name in _FRACTIONS:
+    if whole and value >= 2**63:
+        valid, wanted = False, "below 2^63"
+    elif name in _FRACTIONS:
         valid, wanted = 0 <= value <= 1, "between 0 and 1"
     elif name in _MAY_BE_ZERO or name.endswith("_coef"):
         valid, wanted = value >= 0, "at least 0"

@@ -17,7 +17,7 @@ from particlerl.agents import Agent, load
 from particlerl.beliefs import BeliefOutput, Inputs, Tensors
 from particlerl.cli import plain_errors
 from particlerl.config import UsageError
-from particlerl.envs.make import EnvSource, envs_for, spaces_of
+from particlerl.envs.make import EnvSource, envs_for, flicker_of, spaces_of
 from particlerl.stream import Episode, Stream, derive_seed
 
 MAX_ENVS = 64
@@ -90,7 +90,7 @@ def evaluate(
     owed = np.bincount(np.arange(episodes) % num_envs)
     played: list[Episode] = []
     with trial(agent, num_envs, seed, env, flicker) as stream:
-        level = getattr(stream.envs, "probability", 0.0)
+        level = flicker_of(stream.envs)
         moments = play(agent, stream, greedy)
         while owed.any():
             next(moments)

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -19,8 +20,9 @@ from particlerl.beliefs import ParticleFilter
 from particlerl.beliefs.encoder import brightness
 from particlerl.cli import plain_errors
 from particlerl.config import Config, UsageError
+from particlerl.envs.make import envs_for, flicker_of
 from particlerl.envs.mountain_hike import MountainHike, terrain_map
-from particlerl.evaluate import play, trial
+from particlerl.evaluate import evaluate, play, trial
 from particlerl.runs import RunFolder
 
 Folders = Sequence[str | Path]
@@ -34,6 +36,7 @@ _AXIS_NAMES = {
     "ess": "effective sample size",
     "bound": "SMC bound (nats a step)",
 }
+FLICKER_LEVELS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _NOT_COMPARED = {"seed", "device", "threads", "log_steps", "checkpoint_seconds"}
 
 
@@ -43,14 +46,38 @@ def curves(folders: Folders, metrics: Sequence[str] = ("return",), x: str = "ste
     figure = Figure(figsize=(6 * len(metrics), 4), layout="constrained")
     for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
         for colour, (label, runs) in enumerate(groups.items()):
-            _draw_mean(axes, runs, x, metric, label, f"C{colour}")
+            _draw_curve(axes, [run.read_metrics() for run in runs], x, metric, label, f"C{colour}")
         if not axes.lines:
             raise UsageError(f"none of these runs has logged {metric!r} yet")
         axes.set(xlabel=_AXIS_NAMES[x], ylabel=_AXIS_NAMES.get(metric, metric))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.3)
-        for text in axes.legend(frameon=False).get_texts():
-            text.set_parse_math(False)
+        _finish(axes)
+    return figure
+
+
+def flicker(folders: Folders, levels: Sequence[float] = FLICKER_LEVELS, episodes: int = 64) -> Figure:
+    """The generalisation test: the return at every flicker, with a panel for each flicker of training."""
+    panels: dict[float, list[str | Path]] = {}
+    for folder in folders:
+        with closing(envs_for(RunFolder(folder).read_config(), 1)) as envs:
+            panels.setdefault(flicker_of(envs), []).append(folder)
+    figure = Figure(figsize=(5 * len(panels), 4), layout="constrained")
+    row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    colours: dict[str, str] = {}
+    for axes, trained in zip(row, sorted(panels), strict=True):
+        for label, runs in _group(panels[trained]).items():
+            agents = [load(run.path) for run in runs]
+            returns = [[evaluate(x, episodes, flicker=p)["return_mean"] for p in levels] for x in agents]
+            _draw_mean(
+                axes,
+                np.array(levels),
+                np.array(returns),
+                label,
+                colours.setdefault(label, f"C{len(colours)}"),
+            )
+        axes.set(title=f"trained with flicker {trained:g}", xlabel="flicker in the test")
+        _finish(axes)
+    row[0].set_ylabel("return")
     return figure
 
 
@@ -100,44 +127,66 @@ def frames(folder: str | Path, count: int = 8, skip: int = 60, seed: int = 0) ->
     return figure
 
 
-def _group(folders: Folders) -> dict[str, list[Metrics]]:
-    """The runs' metrics, under a label of the settings that tell their groups apart."""
+def _group(folders: Folders) -> dict[str, list[RunFolder]]:
+    """The runs, under a label of the settings that tell their groups apart."""
     runs = [RunFolder(folder) for folder in folders]
     settings = [asdict(run.read_config()) for run in runs]
     varying = [
         name for name in asdict(Config()) if any(other[name] != settings[0][name] for other in settings)
     ]
-    groups: dict[str, list[Metrics]] = {}
+    groups: dict[str, list[RunFolder]] = {}
     for run, own in zip(runs, settings, strict=True):
-        implied = asdict(configure(agent=own["agent"], preset=own["preset"])) | {"preset": Config.preset}
-        named = [name for name in varying if name not in _NOT_COMPARED and own[name] != implied[name]]
+        named = [name for name in _chosen(own) if name in varying and name not in _NOT_COMPARED]
         label = ", ".join([own["agent"], *(f"{name}={_show(own[name])}" for name in named)])
-        groups.setdefault(label, []).append(run.read_metrics())
+        groups.setdefault(label, []).append(run)
     return groups
+
+
+def _chosen(settings: dict[str, Any]) -> list[str]:
+    """The settings that do not follow from the agent and the preset, on the kind of task that fits best."""
+    lists = []
+    for pixels, atari in (False, False), (True, False), (True, True):
+        implied = asdict(
+            configure(agent=settings["agent"], preset=settings["preset"], pixels=pixels, atari=atari)
+        )
+        lists.append(
+            [name for name, value in (implied | {"preset": Config.preset}).items() if settings[name] != value]
+        )
+    return min(lists, key=len)
 
 
 def _show(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _draw_mean(axes: Axes, runs: list[Metrics], x: str, metric: str, label: str, colour: str) -> None:
+def _draw_curve(axes: Axes, runs: list[Metrics], x: str, metric: str, label: str, colour: str) -> None:
     """Over the range that every seed covers, so that the line never averages fewer than it says."""
     series = [np.array([(line[x], line[metric]) for line in run if metric in line]) for run in runs]
     if not (series := [points for points in series if len(points)]):
         return
     grid = np.linspace(max(points[0, 0] for points in series), min(points[-1, 0] for points in series), 400)
-    values = np.array([np.interp(grid, *points.T) for points in series])
-    mean = values.mean(0)
-    axes.plot(grid, mean, color=colour, label=label + (f" ({len(series)} seeds)" if len(series) > 1 else ""))
-    if len(series) > 1:
-        error = values.std(0, ddof=1) / np.sqrt(len(series))
-        axes.fill_between(grid, mean - error, mean + error, color=colour, alpha=0.25, linewidth=0)
+    _draw_mean(axes, grid, np.array([np.interp(grid, *points.T) for points in series]), label, colour)
+
+
+def _draw_mean(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, colour: str) -> None:
+    """The mean of `values` [seeds, len(x)], in a band of one standard error."""
+    mean, seeds = values.mean(0), len(values)
+    axes.plot(x, mean, color=colour, label=label + (f" ({seeds} seeds)" if seeds > 1 else ""))
+    if seeds > 1:
+        error = values.std(0, ddof=1) / np.sqrt(seeds)
+        axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.25, linewidth=0)
+
+
+def _finish(axes: Axes) -> None:
+    axes.grid(alpha=0.3)
+    for text in axes.legend(frameon=False).get_texts():
+        text.set_parse_math(False)
 
 
 def main(
     folders: tuple[Path, ...],
     /,
-    kind: Literal["curves", "filter", "paths", "frames"] = "curves",
+    kind: Literal["curves", "filter", "paths", "frames", "flicker"] = "curves",
     x: Literal["step", "seconds", "cpu_seconds"] = "step",
     out: Path | None = None,
 ) -> None:
@@ -147,6 +196,7 @@ def main(
         folders: Run folders.
         kind: curves: the return, averaged over seeds. filter: the effective sample size and the SMC
             bound. paths: hikes on the MountainHike map. frames: one run's reconstructions.
+            flicker: the return at each probability of a blank observation.
         x: The horizontal axis of curves and filter.
         out: The picture's file. By default KIND.png.
     """
@@ -158,6 +208,7 @@ def main(
             "filter": lambda: curves(folders, ("ess", "bound"), x),
             "paths": lambda: paths(folders),
             "frames": lambda: frames(folders[0]),
+            "flicker": lambda: flicker(folders),
         }[kind]()
         out = out or Path(f"{kind}.png")
         try:

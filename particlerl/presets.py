@@ -1,8 +1,19 @@
 """Settings that depend on the task and the preset, as changes to the defaults of `Config`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 Settings = dict[str, Any]
+
+
+class Family(NamedTuple):
+    """The layers of settings that some agents share."""
+
+    base: Settings
+    pixels: Settings
+    paper: Settings
+    paper_pixels: Settings
+    wide: Settings
+
 
 # DVRL's sizes for Atari, and rollouts that keep K decoded frames a step in memory. Not tuned.
 PIXELS: Settings = {
@@ -33,7 +44,7 @@ WIDE: Settings = {
     "num_envs": 256,
     "rollout": 16,
     "epochs": 2,
-    "minibatches": 4,
+    "minibatches": 8,
 }
 
 PAPER: Settings = {
@@ -80,3 +91,131 @@ PAPER_PIXELS: Settings = {
     "batch_norm": True,
     "elbo_coef": 0.1,
 }
+
+ACTOR_CRITIC = Family({}, PIXELS, PAPER, PAPER_PIXELS, WIDE)
+
+_REPLAY: Settings = {
+    "stagger": 0,
+    "minibatches": 1,
+    "discount": 0.99,
+    "optimizer": "adam",
+    "max_grad_norm": 10.0,
+}
+_REPLAY_PAPER: Settings = {
+    "threads": 0,
+    "anneal": False,
+    "normalize_observations": False,
+    "normalize_returns": False,
+}
+_REPLAY_WIDE: Settings = {  # not tuned
+    "threads": 0,
+    "precision": "bfloat16",
+    "num_envs": 256,
+    "batch_size": 256,
+    "warmup": 50_000,
+    "replay_size": 400_000,
+}
+
+_Q: Settings = _REPLAY | {
+    "steps": 200_000,
+    "reward_in_filter": False,
+    "head_size": 0,
+    "num_envs": 32,
+    "rollout": 4,
+    "learning_rate": 2e-3,
+}
+# The published networks, with one update for every 4 steps. Not tuned.
+_Q_PIXELS: Settings = {
+    "threads": 0,
+    "steps": 1_000_000,
+    "num_envs": 16,
+    "updates": 16,
+    "batch_size": 32,
+    "replay_size": 400_000,
+    "target_period": 10_000,
+    "learning_rate": 1e-4,
+}
+_Q_PAPER: Settings = (
+    _Q_PIXELS
+    | _REPLAY_PAPER
+    | {
+        "warmup": 50_000,
+        "final_epsilon": 0.1,
+        "exploration_steps": 1_000_000,
+        "td_lambda": 0.0,
+        "td_loss": "huber",
+        "optimizer": "rmsprop",
+        "learning_rate": 2.5e-4,
+    }
+)
+_FEEDFORWARD: Settings = {"frames": 4, "head_size": 512}
+_RECURRENT: Settings = {"hidden_size": 512, "action_layer_size": 512, "window": 10}
+
+FEEDFORWARD_Q = Family(
+    _Q | {"batch_size": 128}, _Q_PIXELS | _FEEDFORWARD, _Q_PAPER | _FEEDFORWARD, {}, _REPLAY_WIDE
+)
+RECURRENT_Q = Family(
+    _Q
+    | {
+        "window": 24,
+        "batch_size": 24,
+        "td_lambda": 0.85,
+        "hidden_size": 32,
+        "layer_size": 32,
+        "action_layer_size": 16,
+        "updates": 4,
+        "num_envs": 64,
+        "target_period": 1000,
+    },
+    _Q_PIXELS | _RECURRENT,
+    _Q_PAPER | _RECURRENT,
+    {},
+    _REPLAY_WIDE,
+)
+
+VRM = Family(
+    base=_REPLAY
+    | {
+        "steps": 50_000,
+        "num_envs": 8,
+        "rollout": 8,
+        "updates": 16,
+        "batch_size": 16,
+        "window": 16,
+        "burn_in": 8,
+        "layer_size": 32,
+        "action_layer_size": 16,
+        "latent_layer_size": 32,
+        "head_size": 64,
+        "entropy_coef": 0.02,
+        "learning_rate": 1e-3,
+        "target_rate": 0.01,
+        "warmup": 2000,
+        "model_updates": 2,
+    },
+    pixels={"threads": 0, "hidden_size": 256, "latent_size": 32, "latent_layer_size": 256, "head_size": 256},
+    paper=_REPLAY_PAPER
+    | {
+        "hidden_size": 256,
+        "latent_size": 64,
+        "latent_layer_size": 128,
+        "layer_size": 128,
+        "decoder_layers": 2,
+        "head_size": 256,
+        "num_envs": 1,
+        "rollout": 5,
+        "updates": 5,
+        "model_updates": 1,
+        "batch_size": 4,
+        "window": 64,
+        "burn_in": 64,
+        "warmup": 1000,
+        "pretraining": 5000,
+        "entropy_coef": 1.0,
+        "target_rate": 0.005,
+        "learning_rate": 3e-4,
+        "model_learning_rate": 8e-4,
+    },
+    paper_pixels={},
+    wide=_REPLAY_WIDE | {"steps": 1_000_000},
+)

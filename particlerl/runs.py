@@ -1,5 +1,6 @@
 """A run folder: `config.json`, `checkpoint.pt`, `metrics.jsonl`, `tensorboard/` and perhaps `replay/`."""
 
+import errno
 import io
 import json
 import os
@@ -93,7 +94,7 @@ class RunFolder:
         spans = [span for span in ring.saved if span[1] > ring.start] + new
         try:
             for span in new:
-                _replace(self._piece_file(span), partial(np.savez, **ring.view(span)))
+                _replace(self._piece_file(span), partial(_write_rows, ring.view(span)))
             _sync(self.replay_folder)
             self._write_state(state | {"learner": state["learner"] | {"replay": spans}})
         except UsageError:
@@ -180,10 +181,14 @@ def _check_format(saved: Any, file: Path) -> None:
         )
 
 
+def _write_rows(rows: dict[str, Any], file: IO[bytes]) -> None:
+    np.savez(file, **rows)
+
+
 def _unreadable(file: Path, error: Exception) -> UsageError:
-    return UsageError(
-        f"cannot read {file}: {getattr(error, 'strerror', None) or 'it is cut short or damaged'}"
-    )
+    # In a file that is cut short, a reader may seek to before the start.
+    refused = isinstance(error, OSError) and error.errno != errno.EINVAL and error.strerror
+    return UsageError(f"cannot read {file}: {refused or 'it is cut short or damaged'}")
 
 
 @contextmanager

@@ -5,21 +5,29 @@ from particlerl.beliefs.bayes import BayesFilter, BootstrapFilter, RockSampleFil
 from particlerl.beliefs.dpfrl import DiscriminativeFilter
 from particlerl.beliefs.encoder import InputEncoder
 from particlerl.beliefs.exact import ExactBelief
+from particlerl.beliefs.frames import FrameStack
+from particlerl.beliefs.lstm import ActionLSTM, DecoupledLSTM, ObservationLSTM
 from particlerl.beliefs.particle_filter import ParticleFilter
 from particlerl.beliefs.rnn import Recurrent
+from particlerl.beliefs.vrnn import VariationalRNN
 from particlerl.inputs import Inputs
 
 __all__ = [
+    "ActionLSTM",
     "BayesFilter",
     "Belief",
     "BeliefOutput",
     "BootstrapFilter",
+    "DecoupledLSTM",
     "DiscriminativeFilter",
     "ExactBelief",
+    "FrameStack",
     "InputEncoder",
     "Inputs",
+    "ObservationLSTM",
     "ParticleFilter",
     "Recurrent",
     "RockSampleFilter",
     "Tensors",
+    "VariationalRNN",
 ]

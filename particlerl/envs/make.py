@@ -57,10 +57,10 @@ def make_envs(
             envs = gymnasium.make_vec(spec, num_envs, **{"max_episode_steps": limit, **kwargs})
         else:
             envs = _copies(env, num_envs, kwargs, episode_limit)
-    except UsageError:
+    except (UsageError, MemoryError):
         raise
-    except (gymnasium.error.Error, ImportError, OSError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot make the environment {env}: {error}") from error
+    except Exception as error:
+        raise UsageError(f"cannot make the environment {env}: {type(error).__name__}: {error}") from error
     return Flicker(envs, flicker) if flicker else envs
 
 
@@ -102,6 +102,10 @@ def own_discount(envs: VectorEnv) -> float | None:
     """The discount that is part of the task, if there is one."""
     task = envs.unwrapped
     return task.discount if isinstance(task, FiniteEnv) else None
+
+
+def flicker_of(envs: VectorEnv) -> float:
+    return envs.probability if isinstance(envs, Flicker) else 0.0
 
 
 def is_atari(env: EnvSource) -> bool:

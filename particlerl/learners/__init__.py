@@ -3,5 +3,8 @@
 from particlerl.learners.actor_critic import ActorCriticLearner
 from particlerl.learners.base import Learner
 from particlerl.learners.network import ActorCritic
+from particlerl.learners.off_policy import OffPolicyLearner
+from particlerl.learners.q import QLearner
+from particlerl.learners.sac import SACLearner
 
-__all__ = ["ActorCritic", "ActorCriticLearner", "Learner"]
+__all__ = ["ActorCritic", "ActorCriticLearner", "Learner", "OffPolicyLearner", "QLearner", "SACLearner"]

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from particlerl.agents import Agent, configure
+from particlerl.agents import AGENTS, Agent, configure
 from particlerl.beliefs import Belief, BeliefOutput
 from particlerl.config import flag
-from particlerl.envs.make import envs_for, spaces_of
+from particlerl.envs.make import env_name, envs_for, spaces_of
+from particlerl.learners import ActorCriticLearner
 from particlerl.stream import Stream
 
 TINY = {
@@ -34,10 +35,29 @@ TINY = {
 FLAGS = [word for name, value in TINY.items() if name != "progress" for word in (flag(name), str(value))]
 
 
+ON_POLICY = [name for name, recipe in AGENTS.items() if recipe.learner is ActorCriticLearner]
+TINY_REPLAY = {
+    "warmup": 16,
+    "updates": 2,
+    "batch_size": 5,
+    "window": 3,
+    "pretraining": 2,
+    "target_period": 32,
+}
+
+
+def tiny(agent):
+    """`TINY`, for any agent."""
+    settings = TINY | TINY_REPLAY | {"agent": agent}
+    return {name: value for name, value in settings.items() if name not in AGENTS[agent].unread}
+
+
 def assemble(env="particlerl/MountainHike-v0", **settings):
     """A tiny agent in training mode, its learner and its stream."""
-    tiny = {name: value for name, value in TINY.items() if name != "progress"}
-    config = configure(**tiny | settings)
+    small = {
+        name: value for name, value in tiny(settings.get("agent", "joint")).items() if name != "progress"
+    }
+    config = configure(**small | settings | {"env": env_name(env)})
     envs = envs_for(config, config.num_envs, env)
     agent = Agent(spaces_of(envs), config, config.device)
     learner = agent.recipe.learner(agent.network.train(), config)

@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rl_tasks import TINY, Counter, assemble
+from rl_tasks import ON_POLICY, TINY, Counter, assemble
 from torch.utils._pytree import tree_map
 
-from particlerl.agents import AGENTS, Agent, configure
+from particlerl.agents import Agent, configure
 from particlerl.envs.make import make_envs, spaces_of
 from particlerl.evaluate import evaluate
 from particlerl.learners.actor_critic import losses
@@ -54,7 +54,7 @@ def test_a_truncation_bootstraps_from_the_final_observation_and_a_termination_do
 
 
 @pytest.mark.parametrize("batch_norm", [False, True])
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_replay_reproduces_what_the_agent_did(name, batch_norm):
     agent, learner, stream = assemble(agent=name, episode_limit=3, batch_norm=batch_norm)
     torch.nn.init.normal_(agent.network.policy.net[-1].weight)
@@ -63,7 +63,7 @@ def test_replay_reproduces_what_the_agent_did(name, batch_norm):
     torch.testing.assert_close(replayed, rollout.log_prob, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_nothing_crosses_the_start_of_an_episode(name):
     agent, learner, stream = assemble(agent=name, episode_limit=2, stagger=0)
     rollout = learner.collect(stream)
@@ -78,7 +78,7 @@ def test_nothing_crosses_the_start_of_an_episode(name):
     )
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_gradients_reach_back_through_the_history(name):
     agent, learner, stream = assemble(agent=name, history=6, stagger=0)
     rollout = [learner.collect(stream) for _ in range(3)][-1]
@@ -148,7 +148,7 @@ def test_dvrl_has_the_published_number_of_parameters():
     assert sum(p.numel() for p in agent.network.parameters()) == 4_336_264
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_bfloat16_stays_near_float32(name):
     results = []
     for precision in ("float32", "bfloat16"):
@@ -170,7 +170,7 @@ def learn_recall(folder, **settings):
     return evaluate(train("Recall-v0", out=folder, **small | settings), 200, greedy=True)["return_mean"]
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", ON_POLICY)
 def test_each_agent_learns_to_remember(name, tmp_path):
     assert learn_recall(tmp_path, agent=name) > 0.95
 

@@ -11,7 +11,7 @@ from rl_tasks import TINY, Counter
 
 from particlerl import evaluate as evaluation
 from particlerl import plot
-from particlerl.agents import load
+from particlerl.agents import configure, load
 from particlerl.config import UsageError
 from particlerl.evaluate import evaluate, play, trial
 from particlerl.runs import RunFolder
@@ -105,12 +105,31 @@ def test_curves_average_seeds_and_separate_agents(hike_runs):
     assert [line.get_ydata()[-1] for line in axes.lines] == pytest.approx([np.mean(finals[:2]), finals[2]])
 
 
+def test_the_generalisation_plot_has_a_panel_for_each_flicker_of_training(hike_runs, tmp_path):
+    blinking = train(out=tmp_path, agent="rnn", flicker=0.5, episode_limit=10, **TINY)
+    plain, flickered = plot.flicker([blinking, *hike_runs], (0.0, 1.0), 3).axes
+    assert (plain.get_title()[-2:], flickered.get_title()[-4:]) == (" 0", " 0.5")
+    assert plain.lines[1].get_color() == flickered.lines[0].get_color() != plain.lines[0].get_color()
+    scores = [[evaluate(run, 3, flicker=level)["return_mean"] for level in (0, 1)] for run in hike_runs[:2]]
+    assert plain.lines[0].get_ydata() == pytest.approx(np.mean(scores, 0))
+
+
+def test_settings_that_pixels_imply_stay_out_of_the_labels(tmp_path):
+    for name in "dqn", "drqn", "joint":
+        run = RunFolder(tmp_path / name)
+        with run.locked(), run.metrics_writer(0) as log:
+            run.write_config(configure(agent=name, pixels=True, atari=True))
+            log({"step": 1, "return": 0})
+    labels = [line.get_label() for line in plot.curves(sorted(tmp_path.iterdir())).axes[0].lines]
+    assert labels == ["dqn", "drqn", "joint"]
+
+
 def test_paths_start_in_the_corner(hike_runs):
     tracks = np.array([line.get_xydata() for line in plot.paths(hike_runs[:1]).axes[0].lines])
     assert tracks.shape == (8, 10, 2) and np.abs(tracks[:, 0] + 0.85).max() < 0.4
 
 
-@pytest.mark.parametrize("kind", ["curves", "filter", "paths", "frames"])
+@pytest.mark.parametrize("kind", ["curves", "filter", "paths", "frames", "flicker"])
 def test_the_command_draws_each_kind(kind, hike_runs, pong_run, tmp_path):
     plot.main((pong_run,) if kind == "frames" else tuple(hike_runs), kind=kind, out=tmp_path / "picture.png")
     with Image.open(tmp_path / "picture.png") as picture:

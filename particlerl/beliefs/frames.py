@@ -1,0 +1,53 @@
+"""DQN's memory: the last few observations."""
+
+import torch
+
+from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
+from particlerl.beliefs.encoder import ObservationEncoder
+from particlerl.config import Config
+from particlerl.inputs import Inputs
+from particlerl.spaces import Spaces
+
+DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride
+
+
+class FrameStack(Belief):
+    """A code of the last `frames` observations, oldest first. Those before an episode's start are zero."""
+
+    def __init__(self, spaces: Spaces, config: Config) -> None:
+        super().__init__()
+        self.encoder = ObservationEncoder(spaces, config, DQN_CONVOLUTIONS, config.frames)
+        self.feature_size = self.encoder.size
+        shapes = {name: part.image_shape for name, part in spaces.images.items()} | {
+            "vector": (spaces.vector_size,)
+        }
+        self._past = {
+            name: ((config.frames - 1) * depth, *rest)
+            for name, (depth, *rest) in shapes.items()
+            if depth and config.frames > 1
+        }
+
+    def initial_state(self, batch: int) -> Tensors:
+        # Bytes give way to the type of any observation that joins them.
+        return {name: torch.zeros(batch, *shape, dtype=torch.uint8) for name, shape in self._past.items()}
+
+    def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:
+        stacks, state = self._stack(inputs, state)
+        features = self.encoder(
+            inputs.observation | {name: torch.stack(steps) for name, steps in stacks.items()}
+        )
+        return BeliefOutput(features.unsqueeze(2), inputs.reward.new_zeros(*features.shape[:2], 1), state)
+
+    def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
+        return self._stack(inputs, state)[1]
+
+    @staticmethod
+    def _stack(inputs: Inputs, state: Tensors) -> tuple[dict[str, list[torch.Tensor]], Tensors]:
+        stacks: dict[str, list[torch.Tensor]] = {name: [] for name in state}
+        state = dict(state)
+        for name, steps in stacks.items():
+            for frame, first in zip(inputs.observation[name], inputs.first, strict=True):
+                keep = ~first.view(-1, *[1] * (frame.ndim - 1))
+                steps.append(torch.cat([state[name] * keep, frame], dim=1))
+                state[name] = steps[-1][:, frame.shape[1] :]
+        return stacks, state

@@ -1,0 +1,91 @@
+"""The memories of the recurrent Q-networks: DRQN, ADRQN and DDRQN."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
+from particlerl.beliefs.encoder import InputEncoder, ObservationEncoder
+from particlerl.beliefs.frames import DQN_CONVOLUTIONS
+from particlerl.beliefs.layers import full_precision
+from particlerl.config import Config
+from particlerl.inputs import Inputs
+from particlerl.spaces import Spaces
+
+MEMORY = 20
+
+
+class _LSTMs(Belief):
+    """An LSTM on each stretch of the `encoder`'s code. The features are their outputs, side by side."""
+
+    def __init__(self, encoder: nn.Module, sizes: list[int], config: Config) -> None:
+        super().__init__()
+        self.encoder, self.sizes, self.hidden_size = encoder, sizes, config.hidden_size
+        self.lstms = nn.ModuleList(_lstm(size, config.hidden_size) for size in sizes)
+        self.feature_size = len(sizes) * config.hidden_size
+
+    def encode(self, inputs: Inputs) -> Tensor:
+        return self.encoder(inputs).context
+
+    def initial_state(self, batch: int) -> Tensors:
+        return {f"lstm{i}": torch.zeros(batch, 2, self.hidden_size) for i in range(len(self.lstms))}
+
+    def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:
+        codes = full_precision(self.encode(inputs)).split(self.sizes, dim=-1)
+        # One call runs all the steps up to the next start of an episode. A replayed window has none.
+        starts = inputs.first[1:].any(1).nonzero().flatten().add(1).tolist() if len(inputs.first) > 1 else []
+        outputs, state = [], dict(state)
+        with torch.autocast(inputs.first.device.type, enabled=False):  # a cell's sum needs all its bits
+            for name, lstm, code in zip(state, self.lstms, codes, strict=True):
+                pieces = []
+                for start, stop in pairwise([0, *starts, len(code)]):
+                    h, c = (
+                        (state[name] * ~inputs.first[start, :, None, None])
+                        .movedim(1, 0)
+                        .contiguous()
+                        .split(1)
+                    )
+                    output, (h, c) = lstm(code[start:stop], (h, c))
+                    state[name] = torch.stack([h[0], c[0]], dim=1)
+                    pieces.append(output)
+                outputs.append(torch.cat(pieces))
+        features = torch.cat(outputs, dim=-1).unsqueeze(2)
+        return BeliefOutput(features, features.new_zeros(features.shape[:-1]), state)
+
+
+class ObservationLSTM(_LSTMs):
+    """DRQN (Hausknecht and Stone, 2015): h = LSTM(h, o)."""
+
+    def __init__(self, spaces: Spaces, config: Config) -> None:
+        encoder = ObservationEncoder(spaces, config, DQN_CONVOLUTIONS)
+        super().__init__(encoder, [encoder.size], config)
+
+    def encode(self, inputs: Inputs) -> Tensor:
+        return self.encoder(inputs.observation)
+
+
+class ActionLSTM(_LSTMs):
+    """ADRQN (Zhu et al., 2017): h = LSTM(h, a, o). With `reward_in_filter` the reward joins the action."""
+
+    def __init__(self, spaces: Spaces, config: Config) -> None:
+        encoder = InputEncoder(spaces, config, DQN_CONVOLUTIONS)
+        super().__init__(encoder, [encoder.size], config)
+
+
+class DecoupledLSTM(_LSTMs):
+    """DDRQN: h = LSTM(h, o) beside g = LSTM(g, a). With `reward_in_filter` the reward joins the action."""
+
+    def __init__(self, spaces: Spaces, config: Config) -> None:
+        encoder = InputEncoder(spaces, config, DQN_CONVOLUTIONS)
+        seen = encoder.observation.size
+        super().__init__(encoder, [seen, encoder.size - seen], config)
+
+
+def _lstm(inputs: int, size: int) -> nn.LSTM:
+    """Its units start as averages over 2 to `MEMORY` steps (Tallec and Ollivier, 2018)."""
+    lstm = nn.LSTM(inputs, size)
+    with torch.no_grad():
+        admit, retain, *_ = lstm.get_parameter("bias_hh_l0").chunk(4)
+        admit.copy_(-retain.uniform_(1, MEMORY - 1).log_())
+    return lstm

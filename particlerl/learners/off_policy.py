@@ -1,0 +1,216 @@
+"""What Q-learning and SAC share: acting into a replay buffer, and standardising what comes out of it."""
+
+import math
+from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from particlerl import distributed
+from particlerl.beliefs import Belief, BeliefOutput, ExactBelief, Tensors
+from particlerl.config import Config, UsageError
+from particlerl.inputs import Inputs, Normalizer
+from particlerl.learners.base import Learner, finite_means
+from particlerl.learners.replay import Replay, Windows
+from particlerl.ring import Rows
+from particlerl.spaces import Spaces
+from particlerl.stream import Stream, Transition
+
+
+def cut(inputs: Inputs, index: slice | tuple[slice, slice]) -> Inputs:
+    """Some steps, or some steps of some environments."""
+    observation = {name: part[index] for name, part in inputs.observation.items()}
+    return Inputs(observation, *(column[index] for column in inputs[1:]))
+
+
+class Scales(nn.Module):
+    """Standardises raw inputs. A buffer of standardised ones would mix the moments of all ages of the run."""
+
+    mean: Tensor  # of the vector's entries, and then of the reward
+    std: Tensor
+
+    def __init__(self, spaces: Spaces, config: Config) -> None:
+        super().__init__()
+        self.real = spaces.real_size if config.normalize_observations else 0
+        self.reward = config.reward_in_filter and not config.clip_rewards
+        self.register_buffer("mean", torch.zeros(spaces.vector_size + 1))
+        self.register_buffer("std", torch.ones(spaces.vector_size + 1))
+
+    def forward(self, inputs: Inputs) -> Inputs:
+        if self.real:
+            vector = self._standardize(inputs.observation["vector"], slice(-1))
+            inputs = inputs._replace(observation=inputs.observation | {"vector": vector})
+        if self.reward:
+            inputs = inputs._replace(reward=self._standardize(inputs.reward, -1) * inputs.reward_seen)
+        return inputs
+
+    def follow(self, moments: Normalizer, entries: slice | int) -> None:
+        # The floors keep a constant entry at 0, in float32.
+        std = np.sqrt(moments.var) + 1e-6 * np.abs(moments.mean) + 1e-30
+        self.mean[entries], self.std[entries] = torch.as_tensor(moments.mean), torch.as_tensor(std)
+
+    def _standardize(self, values: Tensor, entries: slice | int) -> Tensor:
+        return (
+            (values - self.mean[entries]).div_(self.std[entries]).clamp_(-Normalizer.LIMIT, Normalizer.LIMIT)
+        )
+
+
+class Output(NamedTuple):
+    policy: Any  # has `sample()` and `greedy()`
+    belief: BeliefOutput
+
+
+class OffPolicyNetwork(nn.Module):
+    """A belief that is given raw inputs. Subclasses add `step(inputs, state)`, as in `ActorCritic`."""
+
+    def __init__(self, belief: Belief, spaces: Spaces, config: Config) -> None:
+        super().__init__()
+        self.belief, self.spaces, self.config = belief, spaces, config
+        self.scales = Scales(spaces, config)
+        # An exact belief never changes, so the buffer holds it in place of the history that led to it.
+        self.exact = isinstance(belief, ExactBelief)
+
+    @property
+    def device(self) -> torch.device:
+        return self.scales.mean.device
+
+    def initial_state(self, batch: int) -> Tensors:
+        return {name: tensor.to(self.device) for name, tensor in self.belief.initial_state(batch).items()}
+
+    def autocast(self) -> AbstractContextManager:
+        if self.config.precision == "float32":
+            return nullcontext()  # a disabled autocast costs as much as a small layer
+        return torch.autocast(self.device.type, torch.bfloat16)
+
+
+class OffPolicyLearner(Learner):
+    """Acts for a rollout, and then learns from the buffer. Under torchrun each process holds all of it.
+
+    With `normalize_returns`, rewards are learned in units of the largest seen so far.
+    """
+
+    def __init__(self, network: Any, config: Config) -> None:
+        self.network, self.config = network, config
+        self.burn_in = config.burn_in + config.frames - 1
+        width = config.num_envs * distributed.world_size()
+        # Any step may add a final observation as well.
+        if config.replay_size < (least := 2 * width * (config.rollout + self.burn_in + 1)):
+            raise UsageError(f"--replay-size must be at least {least}, to hold a rollout and its burn-in")
+        self.replay = Replay(config.replay_size, _layout(network))
+        self.moments = {"vector": Normalizer((network.scales.real,)), "reward": Normalizer(())}
+        self.steps, self.largest_reward = 0, 0.0
+        self.random = self._generator()
+        self._state = network.initial_state(config.num_envs)
+        # What led to the stream's present inputs, and the final row of the episodes that it cut off.
+        never = torch.zeros(config.num_envs, dtype=torch.bool, device=network.device)
+        self._last = Transition(never.float(), never, never, None)
+        self._final: Tensors | None = None
+
+    @abstractmethod
+    def explore(self, policy: Any) -> Tensor:
+        """The actions [B, A] to take in training."""
+
+    @abstractmethod
+    def learn(self, progress: float) -> list[Tensors]:
+        """The updates that follow a rollout, and the figures of each."""
+
+    @property
+    def unit(self) -> float:
+        return (self.config.normalize_returns and self.largest_reward) or 1.0
+
+    @property
+    def warm(self) -> bool:
+        return self.steps >= self.config.warmup and self.replay.ready
+
+    def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
+        self.collect(stream)
+        return finite_means(self.learn(progress)) if self.warm else {}
+
+    def sample(self, count: int) -> Windows:
+        windows = self.replay.sample(
+            count, self.config.window, self.burn_in, self.random, self.network.device
+        )
+        return windows._replace(reward=windows.reward / self.unit)
+
+    def collect(self, stream: Stream) -> None:
+        network, steps, finals, cuts = self.network, [], [], []
+        with torch.inference_mode():
+            for _ in range(self.config.rollout):
+                output, _ = network.step(stream.inputs, self._state)
+                steps.append(self._row(stream.inputs, output.belief))
+                finals.append(self._final or steps[-1])
+                cuts.append(self._last.truncated)
+                self._state = output.belief.state
+                self._last, self._final = stream.step(self.explore(output.policy)), None
+                if (final := self._last.final) is not None:
+                    self._final = self._row(
+                        final, network.step(final, self._state)[0].belief if network.exact else None
+                    )
+        truncated = _joined(torch.stack(cuts))
+        rows = _stacked(steps)
+        self.replay.add(rows, truncated, _stacked(finals) if truncated.any() else None)
+        self._measure(rows)
+        self.steps += truncated.size
+
+    def _row(self, inputs: Inputs, belief: BeliefOutput | None) -> Tensors:
+        observation = (
+            {"belief": belief.features[:, :, 0]} if belief and self.network.exact else inputs.observation
+        )
+        return observation | {
+            "action": inputs.action,
+            "reward": self._last.reward[None],
+            "reward_seen": inputs.reward_seen,
+            "first": inputs.first,
+        }
+
+    def _measure(self, rows: Rows) -> None:
+        scales = self.network.scales
+        self.largest_reward = max(self.largest_reward, float(np.abs(rows["reward"]).max()))
+        if scales.real:
+            real = rows["vector"][..., : scales.real].reshape(-1, scales.real)
+            self.moments["vector"].update(real.astype(np.float64))
+            scales.follow(self.moments["vector"], slice(scales.real))
+        if scales.reward and rows["reward_seen"].any():
+            self.moments["reward"].update(rows["reward"][rows["reward_seen"]].astype(np.float64))
+            scales.follow(self.moments["reward"], -1)
+
+    def _generator(self) -> np.random.Generator:
+        return np.random.default_rng([self.config.seed, 2, distributed.rank(), self.steps])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "replay": self.replay.ring,
+            "moments": {name: moments.state_dict() for name, moments in self.moments.items()},
+            "steps": self.steps,
+            "largest_reward": self.largest_reward,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.replay.restore(state["replay"])
+        for name, moments in self.moments.items():
+            moments.load_state_dict(state["moments"][name])
+        self.steps, self.largest_reward = state["steps"], state["largest_reward"]
+        self.random = self._generator()
+
+
+def _layout(network: OffPolicyNetwork) -> dict[str, tuple[tuple[int, ...], str]]:
+    spaces, action = network.spaces, network.spaces.action
+    layout: dict[str, tuple[tuple[int, ...], str]] = {
+        "action": ((math.prod(action.shape),), "float32" if action.kind == "real" else "int64")
+    }
+    if network.exact:
+        return layout | {"belief": ((network.belief.feature_size,), "float32")}
+    for name, part in spaces.images.items():
+        layout[name] = part.image_shape, "uint8" if part.dtype == "uint8" else "float32"
+    return layout | ({"vector": ((spaces.vector_size,), "float32")} if spaces.vector_size else {})
+
+
+def _stacked(steps: list[Tensors]) -> Rows:
+    return {name: _joined(torch.cat([step[name] for step in steps])) for name in steps[0]}
+
+
+def _joined(steps: Tensor) -> np.ndarray:
+    return distributed.join(steps, 1).cpu().numpy()
