@@ -27,17 +27,19 @@ from particlerl.config import JsonObject
 from particlerl.envs.make import envs_for, spaces_of
 from particlerl.info import describe
 from particlerl.learners.optimizers import Descent
+from particlerl.learners.perceptron import Perceptron
 from particlerl.stream import Stream
 
 Task = Literal["vector", "pong"]
 HIKE, MAZE, PONG = "particlerl/MountainHike-v0", "particlerl/TMaze-v0", "ALE/Pong-v5"
 Q_AGENTS = ("dqn", "dbqn", "drqn", "adrqn", "ddrqn")
 NOT_ON_PONG = ("dbqn", "vrm")  # one needs a tabular model, and the other continuous actions
-PARTS = {
-    "environment": (Stream, "step"),
-    "backward": (torch.Tensor, "backward"),
-    "descent": (Descent, "step"),
-}
+PARTS = [
+    ("environment", Stream, "step"),
+    ("backward", torch.Tensor, "backward"),
+    ("backward", Perceptron, "differentiate"),  # with its forward pass
+    ("optimiser", Descent, "apply"),
+]
 
 
 @contextmanager
@@ -63,13 +65,15 @@ def training(task: Task, **settings: Any) -> Iterator[Callable[[], int]]:
             learner.iterate(stream, 0.0)
             return config.num_envs * config.rollout
 
-        while not learner.iterate(stream, 0.0) or stream.steps <= config.history + config.rollout:
-            pass
+        while stream.steps <= config.history + config.overlap * config.rollout or not getattr(
+            learner, "warm", True
+        ):
+            iterate()
         yield iterate
     torch.set_num_threads(threads)
 
 
-def speed(task: Task, seconds: float, **settings: Any) -> tuple[float, dict[str, float]]:
+def speed(task: Task, seconds: float, **settings: Any) -> tuple[float, list[float]]:
     """Steps a second in the median iteration, and each part's share of the time."""
     spent: Counter[str] = Counter()
 
@@ -83,19 +87,17 @@ def speed(task: Task, seconds: float, **settings: Any) -> tuple[float, dict[str,
         return call
 
     with training(task, **settings) as iterate, ExitStack() as patches:
-        for part, (owner, name) in PARTS.items():
+        for part, owner, name in PARTS:
             patches.enter_context(patch.object(owner, name, timed(part, getattr(owner, name))))
         iterate, rates = timed("all", iterate), []
         while spent["all"] < seconds or len(rates) < 3:
             before = spent["all"]
             rates.append(iterate() / (spent["all"] - before))
-    parts = {
-        "environment": spent["environment"],
-        "forward": spent["all"] - spent["environment"] - spent["descent"],
-        "backward": spent["backward"],
-        "optimiser": spent["descent"] - spent["backward"],
-    }
-    return statistics.median(rates), {part: time / spent["all"] for part, time in parts.items()}
+    total = spent.pop("all")
+    spent["forward"] = total - spent.total()
+    return statistics.median(rates), [
+        spent[part] / total for part in ("environment", "forward", "backward", "optimiser")
+    ]
 
 
 def peer_speed(task: Task, device: str) -> float:
@@ -143,7 +145,7 @@ def main(
     device: str = "cuda" if torch.cuda.is_available() else "cpu",
     peer: bool = True,
 ) -> None:
-    print(describe())
+    print(*(f"{name}: {value}" for name, value in describe().items()), sep="\n")
     print(*(f"{name}: {rate:.0f} GFLOP/s" for name, rate in matmul_rates(device).items()), sep="; ")
     print(
         "\n| Agent | Steps/s | Over plain | Environment | Forward | Backward | Optimiser |\n"
@@ -157,7 +159,7 @@ def main(
         for precision in ("float32", "bfloat16")[: 2 if task == "pong" else 1]:
             rate, shares = speed(task, seconds, **common | {"precision": precision})
             cells = [f"`{name}`, {precision}", f"{rate:,.0f}", f"{rate / plain:.2f}×"]
-            print("|", " | ".join(cells + [f"{share:.0%}" for share in shares.values()]), "|", flush=True)
+            print("|", " | ".join(cells + [f"{share:.0%}" for share in shares]), "|", flush=True)
     if peer:
         print(f"| RecurrentPPO | {peer_speed(task, device):,.0f} |" + " |" * 5)
 
