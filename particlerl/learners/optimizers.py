@@ -148,8 +148,10 @@ class _Muon(_Rule):
 
 
 def _orthogonalized(wide: Tensor) -> Tensor:
-    """Five Newton-Schulz steps in bfloat16, which bring the singular values of [N, rows, columns] near 1."""
-    x = (wide / torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp_min(1e-7)).bfloat16()
+    """Five Newton-Schulz steps, which bring the singular values of [N, rows, columns] near 1."""
+    x = wide / torch.linalg.vector_norm(wide, dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    if x.is_cuda or torch.cpu._is_avx512_bf16_supported():  # on other CPUs it is 15 times slower
+        x = x.bfloat16()
     for _ in range(5):
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -27,8 +27,9 @@ def reference(kind, parameters):
     return optimizers
 
 
-@pytest.mark.parametrize("kind", ["adam", "rmsprop", "muon"])
-def test_steps_are_torch_s_from_the_start_and_from_its_saved_state(kind):
+@pytest.mark.parametrize(("kind", "narrow"), [("adam", 0), ("rmsprop", 0), ("muon", 0), ("muon", 1)])
+def test_steps_are_torch_s_from_the_start_and_from_its_saved_state(kind, narrow, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: narrow)
     theirs = [nn.Parameter(torch.randn(shape)) for shape in OTHERS + MATRICES]
     theirs[2].data = theirs[2].data.contiguous(memory_format=torch.channels_last)
     ours, optimizers = copy.deepcopy(theirs), reference(kind, theirs)
