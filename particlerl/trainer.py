@@ -41,6 +41,8 @@ class Trainer:
 
     def __init__(self, agent: Agent, envs: VectorEnv) -> None:
         distributed.require_own_device(agent.network.device)
+        # One seed gives different weights on different kinds of processor.
+        distributed.copy_from_first([*agent.network.parameters(), *agent.network.buffers()])
         self.agent, self.envs, self.config = agent, envs, agent.config
         self.learner = agent.recipe.learner(agent.network.train(), agent.config)
         self.writer = distributed.rank() == 0
@@ -111,13 +113,11 @@ class Trainer:
             self.load_state_dict(state)
 
     def _start(self) -> Stream:
-        """Give each process the writer's weights, and draws and episodes of its own.
+        """Give each process draws and episodes of its own.
 
         An environment's state cannot be saved in general, so a resumed run starts new episodes.
         """
-        network, seed, rank = self.agent.network, self.config.seed, distributed.rank()
-        # One seed gives different weights on different kinds of processor.
-        distributed.copy_from_first([*network.parameters(), *network.buffers()])
+        seed, rank = self.config.seed, distributed.rank()
         if rank:
             torch.manual_seed(derive_seed(seed, 2, self.step, rank))
         return Stream(self.envs, self.agent.preprocess, derive_seed(seed, 0, self.step, rank), learn=True)

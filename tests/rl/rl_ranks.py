@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import torch
 from rl_tape import TapeRecorder
-from rl_tasks import TINY, Counter, assemble, trained
+from rl_tasks import TINY, Counter, assemble, tiny, trained
 
 import particlerl as prl
 from particlerl import distributed, graphs
@@ -96,6 +96,11 @@ def main():
             **steady | {"steps": 999},
         ),
     }
+    for agent, env in ("drqn", "particlerl/Tiger-v0"), ("vrm", "particlerl/MountainHike-v0"):
+        train(env, out=agent, episode_limit=3, replay_size=500, **tiny(agent))
+        seen[agent] = outcome(out=agent, resume=True, steps=128, progress=False)
+        ring = seen[agent]["learner"].pop("replay")
+        seen[agent]["learner"]["rows"] = ring.view((0, ring.stop))
     with distributed.process_group(), prl.use_backend("reference"):
         seen["arithmetic"] = shared_arithmetic()
         with mock.patch.object(graphs, "recorder_for", TapeRecorder):

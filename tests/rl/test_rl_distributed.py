@@ -33,7 +33,7 @@ def steps_logged(folder):
     return [line["step"] for line in RunFolder(folder).read_metrics()]
 
 
-@pytest.mark.parametrize("run", ["diary", "started", "resumed", "signalled"])
+@pytest.mark.parametrize("run", ["diary", "started", "resumed", "signalled", "drqn", "vrm"])
 def test_the_processes_hold_one_agent_and_draw_their_own_numbers(seen, run):
     first, second = seen[run]
     assert first["step"] == second["step"] > 0 and first["returns"] == second["returns"]
@@ -41,6 +41,11 @@ def test_the_processes_hold_one_agent_and_draw_their_own_numbers(seen, run):
     shared = [(state["agent"]["network"], state["learner"]) for state in (first, second)]
     torch.testing.assert_close(*shared, rtol=0, atol=0)
     assert not first["random"]["cpu"].equal(second["random"]["cpu"])
+
+
+@pytest.mark.parametrize("agent", ["drqn", "vrm"])
+def test_a_resumed_buffer_holds_the_steps_of_both_processes_and_both_stretches(seen, agent):
+    assert len(seen[agent][1]["learner"]["rows"]["reward"]) >= 128
 
 
 def test_normalisers_have_seen_all_environments_and_no_two_of_those_are_alike(seen):
