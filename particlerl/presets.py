@@ -152,7 +152,11 @@ _FEEDFORWARD: Settings = {"frames": 4, "head_size": 512}
 _RECURRENT: Settings = {"hidden_size": 512, "action_layer_size": 512, "window": 10}
 
 FEEDFORWARD_Q = Family(
-    _Q | {"batch_size": 128}, _Q_PIXELS | _FEEDFORWARD, _Q_PAPER | _FEEDFORWARD, {}, _REPLAY_WIDE
+    _Q | {"batch_size": 128, "target_period": 500},
+    _Q_PIXELS | _FEEDFORWARD,
+    _Q_PAPER | _FEEDFORWARD,
+    {},
+    _REPLAY_WIDE,
 )
 RECURRENT_Q = Family(
     _Q
@@ -217,5 +221,5 @@ VRM = Family(
         "model_learning_rate": 8e-4,
     },
     paper_pixels={},
-    wide=_REPLAY_WIDE | {"steps": 1_000_000},
+    wide=_REPLAY_WIDE | {"steps": 1_000_000, "batch_size": 64},
 )

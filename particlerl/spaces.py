@@ -39,6 +39,10 @@ class Part:
         """Where each categorical entry starts in the one-hot vector."""
         return np.cumsum((0, *self.classes[:-1]))
 
+    @cached_property
+    def lowest(self) -> np.ndarray:
+        return np.array(self.low)
+
     @property
     def channels_last(self) -> bool:
         return len(self.shape) == 3 and self.shape[2] < self.shape[0]
@@ -115,8 +119,7 @@ class Spaces:
 
     def action_to_env(self, action: np.ndarray) -> np.ndarray:
         """An agent's actions [B, A] as members of the environment's space, [B, *shape]."""
-        part = self.action
-        low = np.array(part.low)
+        part, low = self.action, self.action.lowest
         if part.kind == "categorical":
             action = action + low
         else:

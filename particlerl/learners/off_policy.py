@@ -87,10 +87,9 @@ class OffPolicyNetwork(nn.Module):
 
 
 class OffPolicyLearner(Learner):
-    """Acts for a rollout, and then learns from the buffer. Under torchrun each process holds all of it.
+    """Acts for a rollout, and then learns from the buffer. Under torchrun each process holds all of it."""
 
-    With `normalize_returns`, rewards are learned in units of the largest seen so far.
-    """
+    COUNTERS: tuple[str, ...] = ("steps", "episodes", "total_reward", "largest_reward")
 
     def __init__(self, network: Any, config: Config) -> None:
         self.network, self.config = network, config
@@ -101,7 +100,7 @@ class OffPolicyLearner(Learner):
             raise UsageError(f"--replay-size must be at least {least}, to hold a rollout and its burn-in")
         self.replay = Replay(config.replay_size, _layout(network))
         self.moments = {"vector": Normalizer((network.scales.real,)), "reward": Normalizer(())}
-        self.steps, self.largest_reward = 0, 0.0
+        self.steps, self.episodes, self.total_reward, self.largest_reward = 0, 0, 0.0, 0.0
         self.random = self._generator()
         self._state = network.initial_state(config.num_envs)
         # What led to the stream's present inputs, and the final row of the episodes that it cut off.
@@ -119,6 +118,7 @@ class OffPolicyLearner(Learner):
 
     @property
     def unit(self) -> float:
+        """The reward that counts as 1 in learning: the largest so far."""
         return (self.config.normalize_returns and self.largest_reward) or 1.0
 
     @property
@@ -168,6 +168,8 @@ class OffPolicyLearner(Learner):
 
     def _measure(self, rows: Rows) -> None:
         scales = self.network.scales
+        self.episodes += int(np.count_nonzero(rows["first"]))
+        self.total_reward += float(rows["reward"].sum())
         self.largest_reward = max(self.largest_reward, float(np.abs(rows["reward"]).max()))
         if scales.real:
             real = rows["vector"][..., : scales.real].reshape(-1, scales.real)
@@ -184,15 +186,15 @@ class OffPolicyLearner(Learner):
         return {
             "replay": self.replay.ring,
             "moments": {name: moments.state_dict() for name, moments in self.moments.items()},
-            "steps": self.steps,
-            "largest_reward": self.largest_reward,
+            **{name: getattr(self, name) for name in self.COUNTERS},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.replay.restore(state["replay"])
         for name, moments in self.moments.items():
             moments.load_state_dict(state["moments"][name])
-        self.steps, self.largest_reward = state["steps"], state["largest_reward"]
+        for name in self.COUNTERS:
+            setattr(self, name, state[name])
         self.random = self._generator()
 
 

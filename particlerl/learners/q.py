@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from particlerl.beliefs import Belief, FrameStack, Tensors
+from particlerl.beliefs import Belief, BeliefOutput, FrameStack, Tensors
 from particlerl.beliefs.layers import dense, full_precision
 from particlerl.config import Config, UsageError
 from particlerl.inputs import Inputs
@@ -51,8 +51,17 @@ class QNetwork(OffPolicyNetwork):
         self.head = nn.Sequential(
             *layers, *head(width if layers else size, config.head_size, spaces.action.size, 0.1)
         )
+        plain = self.exact or (type(belief) is FrameStack and not spaces.images)
+        plain &= (config.frames, config.burn_in, config.window, config.precision) == (1, 0, 1, "float32")
+        self.perceptron = Perceptron(self) if plain else None
 
     def step(self, inputs: Inputs, state: Tensors) -> tuple[Output, Tensors]:
+        if self.perceptron and not self.exact:
+            signals = self.perceptron(self.scales(inputs).observation["vector"][0])
+            code = signals[-3 if self.config.head_size else -2][None, :, None]
+            return Output(
+                Greedy(signals[-1][None]), BeliefOutput(code, code.new_zeros(code.shape[:3]), state)
+            ), {}
         with self.autocast():
             belief = self.belief(self.scales(inputs), state, {})
             if belief.features.shape[2:] != (1, self.belief.feature_size):
@@ -85,6 +94,7 @@ class QLearner(OffPolicyLearner):
     """
 
     network_class = QNetwork
+    COUNTERS = (*OffPolicyLearner.COUNTERS, "copied_at")
 
     def __init__(self, network: QNetwork, config: Config) -> None:
         super().__init__(network, config)
@@ -95,9 +105,12 @@ class QLearner(OffPolicyLearner):
         steps = torch.arange(config.window - 1, device=network.device)
         self.trace = ((config.discount * config.td_lambda) ** (1 + (steps - steps[:, None]).abs())).triu()
         self.copied_at = 0
-        plain = network.exact or (type(network.belief) is FrameStack and not network.spaces.images)
-        plain &= (self.burn_in, config.window, config.precision) == (0, 1, "float32")
-        self.perceptrons = [Perceptron(network), Perceptron(self.target)] if plain else []
+
+    @property
+    def unit(self) -> float:
+        """Or the value of the mean reward, if that is larger. An LSTM would saturate to reach a large Q."""
+        lost = self.steps - self.config.discount * (self.steps - self.episodes)  # steps / the mean horizon
+        return max(super().unit, abs(self.total_reward) / lost) if self.config.normalize_returns else 1.0
 
     @property
     def epsilon(self) -> float:
@@ -130,7 +143,7 @@ class QLearner(OffPolicyLearner):
         for done in range(0, config.updates, group):
             windows = self.sample(min(group, config.updates - done) * size)
             windows = windows._replace(inputs=self.network.scales(windows.inputs))
-            records += (self._fit_perceptron if self.perceptrons else self._fit)(windows)
+            records += (self._fit_perceptron if self.network.perceptron else self._fit)(windows)
         return records
 
     def _targets(self, windows: Windows, following: Tensor) -> Tensor:
@@ -157,10 +170,11 @@ class QLearner(OffPolicyLearner):
             )
         return records
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _fit_perceptron(self, windows: Windows) -> list[Tensors]:
         """The same updates as `_fit`, and one record for all."""
-        online, target = self.perceptrons
+        online, target = self.network.perceptron, self.target.perceptron
+        assert online and target
         ((before, after),) = windows.inputs.observation.values()
         targets = self._targets(windows, target(after)[-1][None]).T
         values, norms = [], []
@@ -173,11 +187,12 @@ class QLearner(OffPolicyLearner):
         return [{"loss": loss, "value": taken.mean(), "grad_norm": torch.stack(norms).mean()}]
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"descent": self.descent.state_dict(), "target": self.target.state_dict()}
-        return super().state_dict() | own | {"copied_at": self.copied_at}
+        return super().state_dict() | {
+            "descent": self.descent.state_dict(),
+            "target": self.target.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.descent.load_state_dict(state["descent"])
         self.target.load_state_dict(state["target"])
-        self.copied_at = state["copied_at"]

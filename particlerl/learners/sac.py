@@ -166,6 +166,7 @@ class SACLearner(OffPolicyLearner):
     """
 
     network_class = SoftActorCritic
+    COUNTERS = (*OffPolicyLearner.COUNTERS, "pretrained")
 
     def __init__(self, network: SoftActorCritic, config: Config) -> None:
         super().__init__(network, config)
@@ -254,10 +255,9 @@ class SACLearner(OffPolicyLearner):
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: getattr(self, name).state_dict() for name in ("target", "descent", "model_descent")}
-        return super().state_dict() | own | {"pretrained": self.pretrained}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         for name in ("target", "descent", "model_descent"):
             getattr(self, name).load_state_dict(state[name])
-        self.pretrained = state["pretrained"]

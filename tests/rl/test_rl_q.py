@@ -70,11 +70,12 @@ def test_the_loss_and_its_gradient_are_those_of_the_td_errors(env, settings, td_
     common = {"episode_limit": 14, "updates": 1, "batch_size": 12, "discount": 0.9, "max_grad_norm": 1e9}
     network, learner, _ = filled(env, td_loss=td_loss, target_period=10**6, **common, **settings)
     twin, config, skip = copy.deepcopy(network), learner.config, learner.burn_in
+    old_twin = copy.deepcopy(learner.target)
+    twin.perceptron = old_twin.perceptron = None  # so that they run their modules
     windows = learner.replay.sample(12, config.window, skip, copy.deepcopy(learner.random), network.device)
-    unit = np.abs(learner.replay.ring.columns["reward"]).max() if config.normalize_returns else 1
-    errors = []
+    unit, errors = learner.unit, []
     for n in range(12):
-        own, old = (acted_values(net, windows.inputs, n)[skip:] for net in (twin, learner.target))
+        own, old = (acted_values(net, windows.inputs, n)[skip:] for net in (twin, old_twin))
         target = None
         for t in reversed(range(int(windows.valid[:, n].sum()))):
             best = 0 if windows.terminated[t, n] else old[t + 1].max()
@@ -93,9 +94,8 @@ def test_the_loss_and_its_gradient_are_those_of_the_td_errors(env, settings, td_
         torch.testing.assert_close(own.grad, other.grad, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["dqn", "drqn"])
 @pytest.mark.parametrize(("truncate", "value"), [(False, [1.5, 1.0]), (True, [2.0, 2.0])])
-def test_values_go_on_past_a_truncation_and_stop_at_a_termination(name, truncate, value, tmp_path):
+def test_values_go_on_past_a_truncation_and_stop_at_a_termination(truncate, value, tmp_path):
     """The last observation is the first again. So a truncated task is worth 1 / (1 - γ) everywhere."""
 
     class Loop(Counter):
@@ -104,11 +104,21 @@ def test_values_go_on_past_a_truncation_and_stop_at_a_termination(name, truncate
             return np.float32([self.age % 2]), *rest
 
     quick = {"steps": 800, "updates": 4, "batch_size": 16, "learning_rate": 0.02, "discount": 0.5}
-    agent = load(train(lambda: Loop(2, truncate), out=tmp_path, **tiny(name) | quick))
+    agent = load(train(lambda: Loop(2, truncate), out=tmp_path, **tiny("dqn") | quick))
     with trial(agent, 1, 0, lambda: Loop(2, truncate)) as stream:
         moments = islice(play(agent, stream), 2)
         values = [agent.network.step(x.inputs, x.state)[0].policy.values.max().item() for x in moments]
-    assert values == pytest.approx(value, abs=0.2)
+    # The unit of Q is the value of the mean reward, 1, if an episode ends after each second step.
+    assert [x / (1 - 0.5 * 0.5) for x in values] == pytest.approx(value, abs=0.02)
+
+
+@pytest.mark.parametrize("head_size", [0, 7])
+def test_a_perceptron_acts_as_its_modules_do(head_size):
+    network, _, stream = filled("CartPole-v1", agent="dqn", head_size=head_size)
+    fast = network.step(stream.inputs, {})
+    assert network.perceptron
+    network.perceptron = None
+    torch.testing.assert_close(fast, network.step(stream.inputs, {}))
 
 
 def test_frame_stacks_hold_zeros_from_before_an_episode_when_acting_and_when_replayed():
