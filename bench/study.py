@@ -2,9 +2,9 @@
 
     python bench/study.py
 
-Run it again after an interruption and it goes on. Every arm gets the same tuning: each learning
-rate is tried on a seed of its own, and the best one is run on the reported seeds. It writes
-results.md and one picture a comparison into --out.
+Run it again after an interruption and it goes on. Every agent gets the same tuning at each noise: each
+learning rate is tried on a seed of its own, and the best one is run on the reported seeds. An ablation
+keeps its agent's rate. It writes results.md and one picture a comparison into --out.
 """
 
 from pathlib import Path
@@ -87,10 +87,15 @@ def main(
     if seeds < 2:
         raise SystemExit("error bars need at least 2 seeds")
     arms = list(dict.fromkeys(arm for compared in COMPARISONS.values() for arm in compared))
-    trials = [Run(arm, rate, TUNING_SEED, steps, episodes, out) for arm in arms for rate in rates]
+    trials = [
+        Run(arm, rate, TUNING_SEED, steps, episodes, out) for arm in arms if not arm.changes for rate in rates
+    ]
     tuned = score_all(trials, workers, "tuning")
-    best = {arm: max((run for run in trials if run.arm == arm), key=tuned.__getitem__) for arm in arms}
-    finals = {arm: [best[arm]._replace(seed=seed) for seed in range(seeds)] for arm in arms}
+    best = {
+        arm: max((run for run in trials if run.arm == arm._replace(changes=())), key=tuned.__getitem__)
+        for arm in arms
+    }
+    finals = {arm: [best[arm]._replace(arm=arm, seed=seed) for seed in range(seeds)] for arm in arms}
     final = score_all([run for runs in finals.values() for run in runs], workers, "seeds")
 
     lines = [
