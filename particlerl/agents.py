@@ -119,12 +119,8 @@ def configure(*, pixels: bool = False, atari: bool = False, **settings: Any) -> 
         layers |= family.paper | (family.paper_pixels if pixels else {}) | recipe.paper
     elif settings.get("preset") == "wide":
         layers |= family.wide
-    implied = (
-        defaults
-        | family.base
-        | recipe.settings
-        | {name: layers[name] for name in layers.keys() - recipe.unread}
-    )
+    layers = {name: value for name, value in layers.items() if name not in recipe.unread}
+    implied = defaults | family.base | recipe.settings | layers
     unread = recipe.unread
     if settings.get("belief", implied["belief"]) != implied["belief"]:
         unread = unread - _BELIEF  # another belief may read them

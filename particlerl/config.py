@@ -178,7 +178,7 @@ class Config:
     final_epsilon: float = 0.05
     """The probability of a random action falls linearly from 1 to this."""
     exploration_steps: int | None = None
-    """The length of that fall. By default a third of the run."""
+    """The length of that fall, in steps. By default a third of the run."""
     td_lambda: float = 0.0
     """The share of a Q-target that comes from the next one in its window; 0 is one-step Q-learning."""
     td_loss: Literal["squared", "huber"] = "squared"

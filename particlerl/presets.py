@@ -116,11 +116,11 @@ _REPLAY_WIDE: Settings = {  # not tuned
     "replay_size": 400_000,
 }
 
-_Q: Settings = _REPLAY | {
+_Q: Settings = {
+    **_REPLAY,
     "steps": 200_000,
     "reward_in_filter": False,
     "head_size": 0,
-    "num_envs": 32,
     "rollout": 4,
     "learning_rate": 2e-3,
 }
@@ -135,51 +135,51 @@ _Q_PIXELS: Settings = {
     "target_period": 10_000,
     "learning_rate": 1e-4,
 }
-_Q_PAPER: Settings = (
-    _Q_PIXELS
-    | _REPLAY_PAPER
-    | {
-        "warmup": 50_000,
-        "final_epsilon": 0.1,
-        "exploration_steps": 1_000_000,
-        "td_lambda": 0.0,
-        "td_loss": "huber",
-        "optimizer": "rmsprop",
-        "learning_rate": 2.5e-4,
-    }
-)
-_FEEDFORWARD: Settings = {"frames": 4, "head_size": 512}
-_RECURRENT: Settings = {"hidden_size": 512, "action_layer_size": 512, "window": 10}
+_Q_PAPER: Settings = {
+    **_Q_PIXELS,
+    **_REPLAY_PAPER,
+    "warmup": 50_000,
+    "final_epsilon": 0.1,
+    "exploration_steps": 1_000_000,
+    "td_lambda": 0.0,
+    "td_loss": "huber",
+    "optimizer": "rmsprop",
+    "learning_rate": 2.5e-4,
+}
+_DQN_SIZES: Settings = {"frames": 4, "head_size": 512}
+_DRQN_SIZES: Settings = {"hidden_size": 512, "action_layer_size": 512, "window": 10}
 
 FEEDFORWARD_Q = Family(
-    _Q | {"batch_size": 128, "target_period": 500},
-    _Q_PIXELS | _FEEDFORWARD,
-    _Q_PAPER | _FEEDFORWARD,
-    {},
-    _REPLAY_WIDE,
+    base={**_Q, "num_envs": 32, "updates": 8, "batch_size": 128, "target_period": 500},
+    pixels=_Q_PIXELS | _DQN_SIZES,
+    paper=_Q_PAPER | _DQN_SIZES,
+    paper_pixels={},
+    wide=_REPLAY_WIDE,
 )
+
 RECURRENT_Q = Family(
-    _Q
-    | {
-        "window": 24,
-        "batch_size": 24,
-        "td_lambda": 0.85,
+    base={
+        **_Q,
         "hidden_size": 32,
         "layer_size": 32,
         "action_layer_size": 16,
-        "updates": 4,
         "num_envs": 64,
+        "updates": 4,
+        "batch_size": 24,
+        "window": 24,
         "target_period": 1000,
+        # One-step targets overestimate along a corridor, and seldom find a cue 11 steps back.
+        "td_lambda": 0.85,
     },
-    _Q_PIXELS | _RECURRENT,
-    _Q_PAPER | _RECURRENT,
-    {},
-    _REPLAY_WIDE,
+    pixels=_Q_PIXELS | _DRQN_SIZES,
+    paper=_Q_PAPER | _DRQN_SIZES,
+    paper_pixels={},
+    wide=_REPLAY_WIDE,
 )
 
 VRM = Family(
-    base=_REPLAY
-    | {
+    base={
+        **_REPLAY,
         "steps": 50_000,
         "num_envs": 8,
         "rollout": 8,
@@ -198,8 +198,8 @@ VRM = Family(
         "model_updates": 2,
     },
     pixels={"threads": 0, "hidden_size": 256, "latent_size": 32, "latent_layer_size": 256, "head_size": 256},
-    paper=_REPLAY_PAPER
-    | {
+    paper={
+        **_REPLAY_PAPER,
         "hidden_size": 256,
         "latent_size": 64,
         "latent_layer_size": 128,

@@ -141,12 +141,8 @@ class RunFolder:
         )
         _replace(self.metrics_file, lambda file: file.writelines(_encode(line) for line in kept))
         board = self.path / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
-        _append(
-            board,
-            _events(
-                {"file_version": "brain.Event:2"}, {"step": step + 1, "session_log": {"status": "START"}}
-            ),
-        )
+        restart = {"step": step + 1, "session_log": {"status": "START"}}  # hides the later steps there too
+        _append(board, _events({"file_version": "brain.Event:2"}, restart))
 
         def write(line: dict[str, float]) -> None:
             scalars = [{"tag": name, "simple_value": line[name]} for name in line.keys() - {"step"}]

@@ -1,6 +1,7 @@
 """DQN's memory: the last few observations."""
 
 import torch
+from torch import Tensor
 
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
 from particlerl.beliefs.encoder import ObservationEncoder
@@ -18,14 +19,10 @@ class FrameStack(Belief):
         super().__init__()
         self.encoder = ObservationEncoder(spaces, config, DQN_CONVOLUTIONS, config.frames)
         self.feature_size = self.encoder.size
-        shapes = {name: part.image_shape for name, part in spaces.images.items()} | {
-            "vector": (spaces.vector_size,)
-        }
-        self._past = {
-            name: ((config.frames - 1) * depth, *rest)
-            for name, (depth, *rest) in shapes.items()
-            if depth and config.frames > 1
-        }
+        shapes = {name: part.image_shape for name, part in spaces.images.items()}
+        shapes["vector"] = (spaces.vector_size,)
+        past = {name: ((config.frames - 1) * depth, *rest) for name, (depth, *rest) in shapes.items()}
+        self._past = {name: shape for name, shape in past.items() if shape[0]}
 
     def initial_state(self, batch: int) -> Tensors:
         # Bytes give way to the type of any observation that joins them.
@@ -33,17 +30,16 @@ class FrameStack(Belief):
 
     def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:
         stacks, state = self._stack(inputs, state)
-        features = self.encoder(
-            inputs.observation | {name: torch.stack(steps) for name, steps in stacks.items()}
-        )
+        stacked = {name: torch.stack(steps) for name, steps in stacks.items()}
+        features = self.encoder(inputs.observation | stacked)
         return BeliefOutput(features.unsqueeze(2), inputs.reward.new_zeros(*features.shape[:2], 1), state)
 
     def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
         return self._stack(inputs, state)[1]
 
     @staticmethod
-    def _stack(inputs: Inputs, state: Tensors) -> tuple[dict[str, list[torch.Tensor]], Tensors]:
-        stacks: dict[str, list[torch.Tensor]] = {name: [] for name in state}
+    def _stack(inputs: Inputs, state: Tensors) -> tuple[dict[str, list[Tensor]], Tensors]:
+        stacks: dict[str, list[Tensor]] = {name: [] for name in state}
         state = dict(state)
         for name, steps in stacks.items():
             for frame, first in zip(inputs.observation[name], inputs.first, strict=True):

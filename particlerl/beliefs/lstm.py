@@ -33,20 +33,15 @@ class _LSTMs(Belief):
 
     def forward(self, inputs: Inputs, state: Tensors, draws: Tensors) -> BeliefOutput:
         codes = full_precision(self.encode(inputs)).split(self.sizes, dim=-1)
-        # One call runs all the steps up to the next start of an episode. A replayed window has none.
+        # One call runs up to the next start of an episode. After its burn-in, a window has none.
         starts = inputs.first[1:].any(1).nonzero().flatten().add(1).tolist() if len(inputs.first) > 1 else []
         outputs, state = [], dict(state)
         with torch.autocast(inputs.first.device.type, enabled=False):  # a cell's sum needs all its bits
             for name, lstm, code in zip(state, self.lstms, codes, strict=True):
                 pieces = []
                 for start, stop in pairwise([0, *starts, len(code)]):
-                    h, c = (
-                        (state[name] * ~inputs.first[start, :, None, None])
-                        .movedim(1, 0)
-                        .contiguous()
-                        .split(1)
-                    )
-                    output, (h, c) = lstm(code[start:stop], (h, c))
+                    kept = state[name] * ~inputs.first[start, :, None, None]
+                    output, (h, c) = lstm(code[start:stop], kept.movedim(1, 0).contiguous().split(1))
                     state[name] = torch.stack([h[0], c[0]], dim=1)
                     pieces.append(output)
                 outputs.append(torch.cat(pieces))

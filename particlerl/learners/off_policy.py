@@ -53,9 +53,8 @@ class Scales(nn.Module):
         self.mean[entries], self.std[entries] = torch.as_tensor(moments.mean), torch.as_tensor(std)
 
     def _standardize(self, values: Tensor, entries: slice | int) -> Tensor:
-        return (
-            (values - self.mean[entries]).div_(self.std[entries]).clamp_(-Normalizer.LIMIT, Normalizer.LIMIT)
-        )
+        scaled = (values - self.mean[entries]).div_(self.std[entries])
+        return scaled.clamp_(-Normalizer.LIMIT, Normalizer.LIMIT)
 
 
 class Output(NamedTuple):
@@ -130,12 +129,13 @@ class OffPolicyLearner(Learner):
         return finite_means(self.learn(progress)) if self.warm else {}
 
     def sample(self, count: int) -> Windows:
-        windows = self.replay.sample(
-            count, self.config.window, self.burn_in, self.random, self.network.device
-        )
+        """Windows with rewards in `unit`s. The rewards among their inputs stay raw."""
+        device = self.network.device
+        windows = self.replay.sample(count, self.config.window, self.burn_in, self.random, device)
         return windows._replace(reward=windows.reward / self.unit)
 
     def collect(self, stream: Stream) -> None:
+        """Act for a rollout. A step is stored once its belief is known, so the last outcome waits."""
         network, steps, finals, cuts = self.network, [], [], []
         with torch.inference_mode():
             for _ in range(self.config.rollout):
@@ -146,20 +146,17 @@ class OffPolicyLearner(Learner):
                 self._state = output.belief.state
                 self._last, self._final = stream.step(self.explore(output.policy)), None
                 if (final := self._last.final) is not None:
-                    self._final = self._row(
-                        final, network.step(final, self._state)[0].belief if network.exact else None
-                    )
+                    belief = network.step(final, self._state)[0].belief if network.exact else output.belief
+                    self._final = self._row(final, belief)
         truncated = _joined(torch.stack(cuts))
         rows = _stacked(steps)
         self.replay.add(rows, truncated, _stacked(finals) if truncated.any() else None)
         self._measure(rows)
         self.steps += truncated.size
 
-    def _row(self, inputs: Inputs, belief: BeliefOutput | None) -> Tensors:
-        observation = (
-            {"belief": belief.features[:, :, 0]} if belief and self.network.exact else inputs.observation
-        )
-        return observation | {
+    def _row(self, inputs: Inputs, belief: BeliefOutput) -> Tensors:
+        return {
+            **({"belief": belief.features[:, :, 0]} if self.network.exact else inputs.observation),
             "action": inputs.action,
             "reward": self._last.reward[None],
             "reward_seen": inputs.reward_seen,

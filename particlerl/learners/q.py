@@ -19,7 +19,7 @@ from particlerl.learners.replay import Windows
 from particlerl.spaces import Spaces
 from particlerl.stream import Stream
 
-TARGET_STEPS = 4096  # of vectors, that one pass of the target network takes: few calls, and still in cache
+TARGET_STEPS = 4096  # in one pass of the target network, on vectors: few calls, and still in cache
 
 
 class Greedy(NamedTuple):
@@ -53,15 +53,14 @@ class QNetwork(OffPolicyNetwork):
         )
         plain = self.exact or (type(belief) is FrameStack and not spaces.images)
         plain &= (config.frames, config.burn_in, config.window, config.precision) == (1, 0, 1, "float32")
-        self.perceptron = Perceptron(self) if plain else None
+        self.perceptron = Perceptron(self) if plain else None  # the same layers, with less Python
 
     def step(self, inputs: Inputs, state: Tensors) -> tuple[Output, Tensors]:
         if self.perceptron and not self.exact:
             signals = self.perceptron(self.scales(inputs).observation["vector"][0])
-            code = signals[-3 if self.config.head_size else -2][None, :, None]
-            return Output(
-                Greedy(signals[-1][None]), BeliefOutput(code, code.new_zeros(code.shape[:3]), state)
-            ), {}
+            code = signals[-3 if self.config.head_size else -2][None, :, None]  # the encoder's output
+            belief = BeliefOutput(code, code.new_zeros(code.shape[:3]), state)
+            return Output(Greedy(signals[-1][None]), belief), {}
         with self.autocast():
             belief = self.belief(self.scales(inputs), state, {})
             if belief.features.shape[2:] != (1, self.belief.feature_size):
@@ -108,9 +107,10 @@ class QLearner(OffPolicyLearner):
 
     @property
     def unit(self) -> float:
-        """Or the value of the mean reward, if that is larger. An LSTM would saturate to reach a large Q."""
-        lost = self.steps - self.config.discount * (self.steps - self.episodes)  # steps / the mean horizon
-        return max(super().unit, abs(self.total_reward) / lost) if self.config.normalize_returns else 1.0
+        """The largest reward, or the mean reward's value if larger: an LSTM saturates to reach a large Q."""
+        stopping = 1 - self.config.discount * (1 - self.episodes / self.steps)  # 1 / the mean horizon
+        typical = abs(self.total_reward) / self.steps / stopping
+        return max(super().unit, typical) if self.config.normalize_returns else 1.0
 
     @property
     def epsilon(self) -> float:
@@ -127,9 +127,9 @@ class QLearner(OffPolicyLearner):
 
     def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
         figures = super().iterate(stream, progress)
-        return (
-            figures | {"epsilon": self.epsilon} | ({"value": figures["value"] * self.unit} if figures else {})
-        )
+        if figures:
+            figures["value"] *= self.unit
+        return figures | {"epsilon": self.epsilon}
 
     def learn(self, progress: float) -> list[Tensors]:
         config, size = self.config, self.config.batch_size

@@ -21,7 +21,7 @@ from particlerl.spaces import Spaces
 from particlerl.stream import Stream
 
 LOG_STD_RANGE = (-5.0, 2.0)
-PRETRAINING_CHUNK = 20  # updates between chances for the loop to save and to stop
+PRETRAINING_CHUNK = 20  # updates, after which the loop may save or stop
 
 
 class SquashedGaussian(NamedTuple):

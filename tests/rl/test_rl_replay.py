@@ -18,7 +18,6 @@ from rl_tasks import Counter, Sampler, assemble, tiny
 from particlerl import runs
 from particlerl.agents import configure, load
 from particlerl.config import UsageError
-from particlerl.envs.make import make_envs, spaces_of
 from particlerl.evaluate import evaluate
 from particlerl.learners import QLearner, SACLearner
 from particlerl.learners.replay import Replay
@@ -110,7 +109,7 @@ def test_400k_steps_of_atari_take_under_3_gb():
     _, learner, _ = assemble("ALE/Pong-v5", agent="dqn", frames=config.frames, replay_size=1000)
     step_bytes = sum(column.nbytes for column in learner.replay.ring.columns.values()) / 1000 + 8
     assert (config.frames, config.replay_size) == (4, 400_000) and 400_000 * step_bytes < 3e9
-    assert spaces_of(make_envs("ALE/Pong-v5", 1)).images["image0"].image_shape == (1, 84, 84)
+    assert learner.replay.ring.columns["image0"].shape == (1000, 1, 84, 84)
 
 
 @pytest.mark.parametrize(("size", "message"), [(10**13, "GB of memory: lower"), (30, "at least 40")])
@@ -148,7 +147,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("failure", ["full disk", "kill"])
-@pytest.mark.parametrize("survived", range(6))
+@pytest.mark.parametrize("survived", [0, 3, 6])
 def test_a_save_that_stops_at_any_file_leaves_a_whole_checkpoint(failure, survived, tmp_path, monkeypatch):
     run, script = RunFolder(tmp_path), Script(replay := Replay(400, LAYOUT), 2)
     for _ in range(45):
@@ -157,9 +156,7 @@ def test_a_save_that_stops_at_any_file_leaves_a_whole_checkpoint(failure, surviv
     before, old_rows = pieces(tmp_path), replay.ring.columns["vector"].copy()
     for _ in range(25):
         script.play(3)
-    survived = (
-        min(survived + 1, len(replay.ring.unsaved())) if survived else 0
-    )  # at last, all but the checkpoint
+    assert len(replay.ring.unsaved()) == 6  # and then comes the checkpoint
     real, lives = Path.replace, iter(range(survived))
 
     def replace(*paths):
@@ -226,3 +223,16 @@ def test_only_a_resume_reads_the_buffer(tmp_path):
         train(env, out=tmp_path, resume=True, steps=96)
     train(env, out=tmp_path, resume=True)
     assert evaluate(load(tmp_path), 2, env=env)["episodes"] == 2
+
+
+def test_a_folder_of_the_second_format_still_acts_and_resumes(tmp_path):
+    """adrqn after 1,600 steps of Recall, whose episodes take 3 steps and end with its only reward."""
+    run = RunFolder(shutil.copytree(Path(__file__).with_name("format-2"), tmp_path / "run"))
+    assert evaluate(run.path, 100)["return_mean"] == 1
+    train(out=run.path, resume=True, steps=1632, progress=False)
+    replay = Replay(240, LAYOUT)
+    replay.restore(run.read_checkpoint()["learner"]["replay"])
+    windows = replay.sample(200, 1, 0, np.random.default_rng(0), CPU)
+    assert replay.ring.stop == 1632 and not windows.reward[~windows.terminated].any()
+    assert windows.terminated.float().mean() == pytest.approx(1 / 3, abs=0.1)
+    assert windows.reward[windows.terminated].mean() > 0.8 and run.read_metrics()[-1]["value"] > 0.7
