@@ -25,6 +25,7 @@ from particlerl.agents import AGENTS, Agent, configure
 from particlerl.cli import plain_errors
 from particlerl.config import JsonObject
 from particlerl.envs.make import envs_for, spaces_of
+from particlerl.graphs import WARM_UP_CALLS
 from particlerl.info import describe
 from particlerl.learners.optimizers import Descent
 from particlerl.learners.perceptron import Perceptron
@@ -69,6 +70,9 @@ def training(task: Task, **settings: Any) -> Iterator[Callable[[], int]]:
             learner, "warm", True
         ):
             iterate()
+        if agent.network.device.type == "cuda":  # until every graph is captured
+            for _ in range(WARM_UP_CALLS + 2):
+                iterate()
         yield iterate
     torch.set_num_threads(threads)
 

@@ -33,11 +33,13 @@ class Linear(nn.Linear):
     """
 
     LARGE = 2**22  # multiplications, from which that outweighs a convolution's longer set-up
+    MANY_ROWS = 192  # and its copy of the weights
 
     def forward(self, input: Tensor) -> Tensor:
         if (
             input.numel() * self.out_features < self.LARGE
-            or min(self.in_features, self.out_features, input.numel() // self.in_features) < 32
+            or input.numel() < self.MANY_ROWS * self.in_features
+            or min(self.in_features, self.out_features) < 32
             or not (input.is_cpu and input.dtype == torch.float32 and torch.backends.mkldnn.is_available())
             or torch.is_autocast_enabled("cpu")
         ):
