@@ -142,10 +142,10 @@ _Q_PAPER: Settings = {
     "final_epsilon": 0.1,
     "exploration_steps": 1_000_000,
     "td_lambda": 0.0,
-    "td_loss": "huber",
     "optimizer": "rmsprop",
     "learning_rate": 2.5e-4,
 }
+_Q_PAPER_PIXELS: Settings = {"td_loss": "huber"}  # it goes with clipped rewards, and would ruin Tiger
 _DQN_SIZES: Settings = {"frames": 4, "head_size": 512}
 _DRQN_SIZES: Settings = {"hidden_size": 512, "action_layer_size": 512, "window": 10}
 
@@ -153,7 +153,7 @@ FEEDFORWARD_Q = Family(
     base={**_Q, "num_envs": 32, "updates": 8, "batch_size": 128, "target_period": 500},
     pixels=_Q_PIXELS | _DQN_SIZES,
     paper=_Q_PAPER | _DQN_SIZES,
-    paper_pixels={},
+    paper_pixels=_Q_PAPER_PIXELS,
     wide=_REPLAY_WIDE,
 )
 
@@ -168,12 +168,12 @@ RECURRENT_Q = Family(
         "batch_size": 24,
         "window": 24,
         "target_period": 1000,
-        # One-step targets overestimate along a corridor, and seldom find a cue 11 steps back.
+        # One-step targets overestimate along a corridor, and miss a cue 11 steps back.
         "td_lambda": 0.85,
     },
     pixels=_Q_PIXELS | _DRQN_SIZES,
     paper=_Q_PAPER | _DRQN_SIZES,
-    paper_pixels={},
+    paper_pixels=_Q_PAPER_PIXELS,
     wide=_REPLAY_WIDE,
 )
 

@@ -1,7 +1,9 @@
 """The Q-learning agents, against step-by-step transcriptions."""
 
 import copy
+import runpy
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from particlerl.agents import Agent, configure, load
 from particlerl.config import UsageError
 from particlerl.envs.make import make_envs, spaces_of
 from particlerl.evaluate import evaluate, play, trial
+from particlerl.learners.base import finite_means
 from particlerl.learners.off_policy import cut
 from particlerl.runs import RunFolder
 from particlerl.train import train
@@ -119,6 +122,15 @@ def test_a_perceptron_acts_as_its_modules_do(head_size):
     assert network.perceptron
     network.perceptron = None
     torch.testing.assert_close(fast, network.step(stream.inputs, {}))
+
+
+def test_updates_that_share_a_sample_are_those_of_autograd():
+    learned = []
+    for closed_form in True, False:
+        network, learner, _ = filled("CartPole-v1", agent="dqn", updates=8, batch_size=1000)
+        network.perceptron = network.perceptron if closed_form else None
+        learned.append((finite_means(learner.learn(0.0)), network.state_dict()))
+    torch.testing.assert_close(*learned, rtol=1e-3, atol=1e-5)
 
 
 def test_frame_stacks_hold_zeros_from_before_an_episode_when_acting_and_when_replayed():
@@ -271,3 +283,12 @@ def test_an_agent_that_does_not_fit_says_why(env, settings, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         train(env, out=tmp_path / "run", **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_generalisation_benchmark_trains_both_ways_and_draws_one_picture(tmp_path, capsys):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "generalization.py"))
+    script["main"](episode_limit=5, agents=("dqn",), steps=1100, seeds=1, episodes=2, out=tmp_path)
+    assert capsys.readouterr().out.splitlines() == [
+        f"dqn, trained with flicker {trained}: 5 at 0, 5 at 0.5" for trained in (0, 0.5)
+    ]
+    assert (tmp_path / "flicker.png").stat().st_size > 5000
