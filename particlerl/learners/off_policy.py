@@ -82,7 +82,8 @@ class OffPolicyNetwork(nn.Module):
     def autocast(self) -> AbstractContextManager:
         if self.config.precision == "float32":
             return nullcontext()  # a disabled autocast costs as much as a small layer
-        return torch.autocast(self.device.type, torch.bfloat16)
+        # A weight that was cast and cached for a target or a burn-in may get no gradient afterwards.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
 
 class OffPolicyLearner(Learner):

@@ -231,6 +231,20 @@ def test_each_agent_trains_on_pixels_with_a_vector_and_acts_alone(name, preset, 
     assert agent.belief.weights.tolist() == [1]
 
 
+@pytest.mark.parametrize(("name", "env"), [("adrqn", "CartPole-v1"), ("vrm", "Pendulum-v1")])
+def test_bfloat16_gives_every_parameter_nearly_the_gradient_of_float32(name, env):
+    gradients = []
+    for precision in "float32", "bfloat16":
+        torch.manual_seed(0)
+        _, learner, stream = assemble(env, agent=name, precision=precision, burn_in=2, warmup=999)
+        for _ in range(3):
+            learner.collect(stream)
+        learner.learn(1.0)  # where the learning rate has fallen to 0
+        gradients.append([p.grad for p in learner.network.parameters() if p.requires_grad])
+    errors = [(low - full).norm() / full.norm() for full, low in zip(*gradients, strict=True)]
+    assert 0 < max(errors) < 0.3
+
+
 def test_the_same_seed_gives_the_same_run_and_agents_share_a_plot(tmp_path):
     runs = [("dbqn", 0), ("dbqn", 0), ("dbqn", 1), ("drqn", 0)]
     folders = [
