@@ -18,6 +18,9 @@ JsonObject = Annotated[
     ),
 ]
 
+MACHINE_SETTINGS = ("device", "threads", "cuda_graphs")
+"""They may differ between the processes of a run, and when it is resumed."""
+
 
 class UsageError(ValueError):
     """A setting, environment or run folder that cannot be used. The commands print it without a traceback."""

@@ -19,7 +19,7 @@ from particlerl.agents import configure, load
 from particlerl.beliefs import ParticleFilter
 from particlerl.beliefs.encoder import brightness
 from particlerl.cli import plain_errors
-from particlerl.config import Config, UsageError
+from particlerl.config import MACHINE_SETTINGS, Config, UsageError
 from particlerl.envs.make import envs_for, flicker_of
 from particlerl.envs.mountain_hike import MountainHike, terrain_map
 from particlerl.evaluate import evaluate, play, trial
@@ -37,18 +37,23 @@ _AXIS_NAMES = {
     "bound": "SMC bound (nats a step)",
 }
 FLICKER_LEVELS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-_NOT_COMPARED = {"seed", "device", "threads", "log_steps", "checkpoint_seconds"}
+_NOT_COMPARED = {"seed", "log_steps", "checkpoint_seconds", *MACHINE_SETTINGS}
 
 
 def curves(folders: Folders, metrics: Sequence[str] = ("return",), x: str = "step") -> Figure:
-    """A panel for each metric. Runs that differ only in their seed share a line: mean ± standard error."""
-    groups = _group(folders)
-    figure = Figure(figsize=(6 * len(metrics), 4), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+    """A panel for each of the metrics that any run has logged.
+
+    Runs that differ only in their seed share a line: mean ± standard error.
+    """
+    groups = {label: [run.read_metrics() for run in runs] for label, runs in _group(folders).items()}
+    lines = [line for runs in groups.values() for run in runs for line in run]
+    logged = [metric for metric in metrics if any(metric in line for line in lines)]
+    if not logged:
+        raise UsageError(f"none of these runs has logged {' or '.join(map(repr, metrics))}")
+    figure = Figure(figsize=(6 * len(logged), 4), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, len(logged), squeeze=False)[0], logged, strict=True):
         for colour, (label, runs) in enumerate(groups.items()):
-            _draw_curve(axes, [run.read_metrics() for run in runs], x, metric, label, f"C{colour}")
-        if not axes.lines:
-            raise UsageError(f"none of these runs has logged {metric!r} yet")
+            _draw_curve(axes, runs, x, metric, label, f"C{colour}")
         axes.set(xlabel=_AXIS_NAMES[x], ylabel=_AXIS_NAMES.get(metric, metric))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         _finish(axes)
@@ -131,15 +136,27 @@ def _group(folders: Folders) -> dict[str, list[RunFolder]]:
     """The runs, under a label of the settings that tell their groups apart."""
     runs = [RunFolder(folder) for folder in folders]
     settings = [asdict(run.read_config()) for run in runs]
-    varying = [
-        name for name in asdict(Config()) if any(other[name] != settings[0][name] for other in settings)
-    ]
+    varying = _varying(settings)
+    chosen = [[name for name in _chosen(own) if name in varying] for own in settings]
+    drafts = [_label(own, names) for own, names in zip(settings, chosen, strict=True)]
     groups: dict[str, list[RunFolder]] = {}
-    for run, own in zip(runs, settings, strict=True):
-        named = [name for name in _chosen(own) if name in varying and name not in _NOT_COMPARED]
-        label = ", ".join([own["agent"], *(f"{name}={_show(own[name])}" for name in named)])
-        groups.setdefault(label, []).append(run)
+    for run, own, names, draft in zip(runs, settings, chosen, drafts, strict=True):
+        # A choice can pass for another kind of task's default, as unclipped rewards do on Atari.
+        alike = [other for other, label in zip(settings, drafts, strict=True) if label == draft]
+        groups.setdefault(_label(own, names + _varying(alike)), []).append(run)
     return groups
+
+
+def _varying(settings: list[dict[str, Any]]) -> list[str]:
+    return [
+        name
+        for name, value in settings[0].items()
+        if name not in _NOT_COMPARED and any(other[name] != value for other in settings)
+    ]
+
+
+def _label(settings: dict[str, Any], names: list[str]) -> str:
+    return ", ".join([settings["agent"], *(f"{name}={_show(settings[name])}" for name in names)])
 
 
 def _chosen(settings: dict[str, Any]) -> list[str]:
@@ -171,7 +188,8 @@ def _draw_curve(axes: Axes, runs: list[Metrics], x: str, metric: str, label: str
 def _draw_mean(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, colour: str) -> None:
     """The mean of `values` [seeds, len(x)], in a band of one standard error."""
     mean, seeds = values.mean(0), len(values)
-    axes.plot(x, mean, color=colour, label=label + (f" ({seeds} seeds)" if seeds > 1 else ""))
+    marker = "o" if x[0] == x[-1] else ""  # a line of no length would not show
+    axes.plot(x, mean, color=colour, marker=marker, label=label + (f" ({seeds} seeds)" if seeds > 1 else ""))
     if seeds > 1:
         error = values.std(0, ddof=1) / np.sqrt(seeds)
         axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.25, linewidth=0)
@@ -210,7 +228,8 @@ def main(
             "frames": lambda: frames(folders[0]),
             "flicker": lambda: flicker(folders),
         }[kind]()
-        out = out or Path(f"{kind}.png")
+        out = out or Path(kind)
+        out = out if out.suffix else Path(f"{out}.png")
         try:
             figure.savefig(out, dpi=110)
         except ValueError as error:

@@ -16,13 +16,10 @@ import tyro
 from particlerl import distributed, heap
 from particlerl.agents import Agent, configure
 from particlerl.cli import plain_errors
-from particlerl.config import Config, UsageError, flag
+from particlerl.config import MACHINE_SETTINGS, Config, UsageError, flag
 from particlerl.envs.make import EnvSource, env_name, envs_for, is_atari, own_discount, spaces_of
 from particlerl.runs import RunFolder
 from particlerl.trainer import Trainer
-
-MACHINE_SETTINGS = ("device", "threads", "cuda_graphs")
-"""They may differ between the processes of a run, and when it is resumed."""
 
 
 def train(

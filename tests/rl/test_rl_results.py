@@ -1,13 +1,14 @@
 """What a user does with a finished run: evaluate it, act with it, draw it."""
 
 import json
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from rl_tasks import TINY, Counter
+from rl_tasks import TINY, Counter, tiny
 
 from particlerl import evaluate as evaluation
 from particlerl import plot
@@ -114,14 +115,37 @@ def test_the_generalisation_plot_has_a_panel_for_each_flicker_of_training(hike_r
     assert plain.lines[0].get_ydata() == pytest.approx(np.mean(scores, 0))
 
 
-def test_settings_that_pixels_imply_stay_out_of_the_labels(tmp_path):
-    for name in "dqn", "drqn", "joint":
-        run = RunFolder(tmp_path / name)
+def logged(root, runs, **figures):
+    """Folders of Atari runs with these settings, and one line of metrics each."""
+    for number, settings in enumerate(runs):
+        run = RunFolder(root / str(number))
         with run.locked(), run.metrics_writer(0) as log:
-            run.write_config(configure(agent=name, pixels=True, atari=True))
-            log({"step": 1, "return": 0})
-    labels = [line.get_label() for line in plot.curves(sorted(tmp_path.iterdir())).axes[0].lines]
-    assert labels == ["dqn", "drqn", "joint"]
+            run.write_config(configure(pixels=True, atari=True, **settings))
+            log({"step": 1, "return": 0} | figures)
+    return sorted(root.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("runs", "labels"),
+    [
+        ([{"agent": "dqn"}, {"agent": "drqn"}, {}], ["dqn", "drqn", "joint"]),
+        ([{}, {"seed": 1, "cuda_graphs": False}], ["joint (2 seeds)"]),
+        (
+            [{"preset": "paper"}, {"preset": "paper", "clip_rewards": False}],
+            ["joint, clip_rewards=true", "joint, clip_rewards=false"],
+        ),
+    ],
+)
+def test_labels_name_what_tells_runs_apart_and_not_what_pixels_imply(tmp_path, runs, labels):
+    assert [line.get_label() for line in plot.curves(logged(tmp_path, runs)).axes[0].lines] == labels
+
+
+def test_a_filter_with_one_of_its_metrics_and_one_line_of_them_is_drawn(tmp_path, capsys):
+    folders = logged(tmp_path, [{"agent": "dpfrl"}], ess=2)
+    (axes,) = plot.curves(folders, ("ess", "bound")).axes
+    assert (axes.get_ylabel(), axes.lines[0].get_marker()) == ("effective sample size", "o")
+    plot.main(tuple(folders), kind="filter", out=tmp_path / "bare")
+    assert Path(capsys.readouterr().out.strip()).is_file()
 
 
 def test_paths_start_in_the_corner(hike_runs):
@@ -137,8 +161,9 @@ def test_the_command_draws_each_kind(kind, hike_runs, pong_run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"), [("frames", "no model of frames"), ("filter", "logged 'bound'")]
+    ("kind", "message"), [("frames", "no model of frames"), ("filter", "logged 'ess' or 'bound'")]
 )
-def test_a_picture_that_a_run_cannot_give_is_refused(hike_runs, kind, message, tmp_path):
+def test_a_picture_that_a_run_cannot_give_is_refused(kind, message, tmp_path):
+    folder = train(Counter, out=tmp_path, **tiny("dqn"))
     with pytest.raises(SystemExit, match=message):
-        plot.main((hike_runs[2],), kind=kind, out=tmp_path / "picture.png")
+        plot.main((folder,), kind=kind, out=tmp_path / "picture.png")
