@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
+from torch.utils import serialization
 
 from particlerl.config import Config, UsageError
 from particlerl.ring import Ring, Rows, Span
@@ -25,6 +26,8 @@ from particlerl.ring import Ring, Rows, Span
 # folders as they are read: tests/rl/format-* must keep opening. The fields that format 1 lacks take
 # their defaults.
 FORMAT = 2
+
+_READ_ERRORS = (OSError, EOFError, ValueError, zipfile.BadZipFile)
 
 
 class RunFolder:
@@ -61,7 +64,7 @@ class RunFolder:
             saved = json.loads(self.config_file.read_bytes())
             _check_format(saved, self.config_file)
             return Config(**{name: value for name, value in saved.items() if name != "format"}).check()
-        except (OSError, json.JSONDecodeError, TypeError) as error:
+        except (OSError, UnicodeError, json.JSONDecodeError, TypeError) as error:
             raise UsageError(f"cannot read a run from {self.config_file}: {error}") from error
 
     def write_config(self, config: Config) -> None:
@@ -74,8 +77,12 @@ class RunFolder:
     def read_checkpoint(self) -> dict[str, Any]:
         """A learner's `"replay"` is an iterator for `Ring.restore`, which reads nothing until it is used."""
         try:
-            checkpoint = torch.load(self.checkpoint_file, map_location="cpu", weights_only=True)
-        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+            with self.checkpoint_file.open("rb") as file:
+                if member := zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+                    raise zipfile.BadZipFile(member)
+                file.seek(0)
+                checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except (*_READ_ERRORS, RuntimeError, pickle.UnpicklingError) as error:
             raise _unreadable(self.checkpoint_file, error) from error
         _check_format(checkpoint, self.checkpoint_file)
         if "replay" in (learner := checkpoint.get("learner", {})):
@@ -106,7 +113,8 @@ class RunFolder:
 
     def _write_state(self, state: dict[str, Any]) -> None:
         data = io.BytesIO()  # torch.save would report a full disk as a fault of its own
-        torch.save({"format": FORMAT, **state}, data)
+        with serialization.config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+            torch.save({"format": FORMAT, **state}, data)
         _replace(self.checkpoint_file, lambda file: file.write(data.getbuffer()))
 
     def _piece_file(self, span: Span) -> Path:
@@ -116,7 +124,7 @@ class RunFolder:
         try:
             with self._piece_file(span).open("rb") as file:
                 return span, dict(np.load(file))
-        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+        except _READ_ERRORS as error:
             raise _unreadable(self._piece_file(span), error) from error
 
     def _keep_pieces(self, spans: list[Span]) -> None:

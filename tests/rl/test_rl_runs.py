@@ -157,6 +157,18 @@ def test_newer_and_damaged_files_are_refused_with_their_name(tmp_path):
         train(out=tmp_path, resume=True, steps=96)
 
 
+def test_damage_inside_a_file_is_refused_with_its_name(hike_runs, tmp_path):
+    run = RunFolder(shutil.copytree(hike_runs[0], tmp_path / "run"))
+    weights = checkpoint(run.path)["agent"]["network"]["policy.net.0.weight"].numpy().tobytes()
+    for damaged in run.checkpoint_file.read_bytes().replace(weights, bytes(len(weights))), b"hello\n":
+        run.checkpoint_file.write_bytes(damaged)
+        with pytest.raises(UsageError, match=r"checkpoint\.pt: it is cut short or damaged"):
+            load(run.path)
+    run.config_file.write_bytes(b"\xe9" + run.config_file.read_bytes())
+    with pytest.raises(UsageError, match=r"config\.json"):
+        load(run.path)
+
+
 def test_a_folder_of_the_first_format_still_acts_and_resumes(tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
     assert evaluate(folder, 100, greedy=True)["return_mean"] == 1
