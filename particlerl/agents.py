@@ -202,7 +202,7 @@ class Agent:
 def load(folder: str | Path, device: str = "cpu") -> Agent:
     """The agent in a run folder's last checkpoint. It imports the belief that `config.json` names."""
     run = RunFolder(folder)
-    config, state = run.read_config(), run.read_checkpoint()["agent"]
+    config, state = run.with_own_model(run.read_config()), run.read_checkpoint()["agent"]
     with torch.random.fork_rng(devices=[]):  # building a network draws its weights
         agent = Agent(Spaces.from_dict(state["spaces"]), config, device)
     agent.load_state_dict(state)

@@ -63,9 +63,9 @@ def curves(folders: Folders, metrics: Sequence[str] = ("return",), x: str = "ste
 def flicker(folders: Folders, levels: Sequence[float] = FLICKER_LEVELS, episodes: int = 64) -> Figure:
     """The generalisation test: the return at every flicker, with a panel for each flicker of training."""
     panels: dict[float, list[str | Path]] = {}
-    for folder in folders:
-        with closing(envs_for(RunFolder(folder).read_config(), 1)) as envs:
-            panels.setdefault(flicker_of(envs), []).append(folder)
+    for run in map(RunFolder, folders):
+        with closing(envs_for(run.with_own_model(run.read_config()), 1)) as envs:
+            panels.setdefault(flicker_of(envs), []).append(run.path)
     figure = Figure(figsize=(5 * len(panels), 4), layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     colours: dict[str, str] = {}

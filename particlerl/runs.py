@@ -1,4 +1,4 @@
-"""A run folder: `config.json`, `checkpoint.pt`, `metrics.jsonl`, `tensorboard/` and perhaps `replay/`."""
+"""A run folder: its settings, checkpoint and metrics, and perhaps a replay buffer and a `.pomdp` file."""
 
 import errno
 import io
@@ -9,7 +9,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from torch.utils import serialization
 
 from particlerl.config import Config, UsageError
+from particlerl.envs.make import is_pomdp_file
 from particlerl.ring import Ring, Rows, Span
 
 # Raise it with any change to the fields of Config or the keys of a checkpoint, and convert older
@@ -39,6 +40,7 @@ class RunFolder:
         self.checkpoint_file = self.path / "checkpoint.pt"
         self.metrics_file = self.path / "metrics.jsonl"
         self.replay_folder = self.path / "replay"
+        self.model_file = self.path / "env-copy.pomdp"
 
     def holds_run(self) -> bool:
         return any(file.exists() for file in (self.config_file, self.checkpoint_file, self.metrics_file))
@@ -67,11 +69,21 @@ class RunFolder:
         except (OSError, UnicodeError, json.JSONDecodeError, TypeError) as error:
             raise UsageError(f"cannot read a run from {self.config_file}: {error}") from error
 
+    def with_own_model(self, config: Config) -> Config:
+        """The run's settings, with its copy of a `.pomdp` file in place of the original, if it has one."""
+        if is_pomdp_file(config.env) and self.model_file.exists():
+            return replace(config, env=os.path.abspath(self.model_file))
+        return config
+
     def write_config(self, config: Config) -> None:
+        """The first call also copies a `.pomdp` file, since the original may move or change."""
         try:
             text = json.dumps({"format": FORMAT, **asdict(config)}, indent=2) + "\n"
         except TypeError as error:
             raise UsageError(f"env_kwargs and belief_kwargs must be JSON: {error}") from error
+        if is_pomdp_file(config.env) and not (self.config_file.exists() and self.model_file.exists()):
+            model = Path(config.env).read_bytes()
+            _replace(self.model_file, lambda file: file.write(model))
         _replace(self.config_file, lambda file: file.write(text.encode()))
 
     def read_checkpoint(self) -> dict[str, Any]:

@@ -48,15 +48,19 @@ def train(
             if writer:
                 print(f"{out} is finished, at step {step}", file=sys.stderr)
             return Path(out)
-        envs = stack.enter_context(closing(envs_for(config, config.num_envs, env)))
+        local = RunFolder(out).with_own_model(config) if out and saved else config
+        envs = stack.enter_context(closing(envs_for(local, config.num_envs, env if callable(env) else None)))
         stack.enter_context(_threads(config.threads))
         torch.manual_seed(config.seed)
-        trainer = Trainer(Agent(spaces_of(envs), config, config.device), envs)
+        trainer = Trainer(Agent(spaces_of(envs), local, config.device), envs)
         run = RunFolder(distributed.from_first(out or (_new_folder(config) if writer else "")))
         if writer:
             stack.enter_context(run.locked())
             if run.holds_run() and (saved is None or run.read_config() != saved):
                 raise UsageError(f"{run.path} already holds a run: add --resume, or choose another --out")
+        trainer.restore(run)
+        if writer:
+            run.write_config(config)
         with heap.retained():
             trainer.train(run, progress)
     return run.path

@@ -51,9 +51,6 @@ class Trainer:
 
     def train(self, run: RunFolder, progress: bool) -> None:
         config = self.config
-        self._restore(run)
-        if self.writer:
-            run.write_config(config)
         self._save(run)
         stream = self._start()
 
@@ -95,7 +92,7 @@ class Trainer:
                 tqdm.write(f"saved at step {self.step}; continue with --resume --out {run.path}", sys.stderr)
             raise KeyboardInterrupt if stop[0] == signal.SIGINT else SystemExit(128 + stop[0])
 
-    def _restore(self, run: RunFolder) -> None:
+    def restore(self, run: RunFolder) -> None:
         """Load the writer's checkpoint, if it has one. A replay buffer follows it piece by piece."""
         state, pieces = None, None
         if self.writer and run.checkpoint_file.exists():

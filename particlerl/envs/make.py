@@ -42,8 +42,8 @@ def make_envs(
     kwargs = kwargs or {}
     envs: VectorEnv
     try:
-        spec = _find_spec(env) if isinstance(env, str) and not _is_file(env) else None
-        if _is_file(env):
+        spec = _find_spec(env) if isinstance(env, str) and not is_pomdp_file(env) else None
+        if is_pomdp_file(env):
             model = read_pomdp(env)
             steps = episode_limit or min(horizon(model.discount), DEFAULT_EPISODE_LIMIT)
             envs = Tabular(model, num_envs, **{"max_episode_steps": steps, **kwargs})
@@ -87,7 +87,7 @@ def spaces_of(envs: VectorEnv) -> Spaces:
 
 def env_name(env: EnvSource) -> str:
     """What `config.json` records. A file's path is absolute, so that the run opens from any directory."""
-    if _is_file(env):
+    if is_pomdp_file(env):
         return os.path.abspath(env)  # links stay, since their targets may lack the suffix
     if isinstance(env, str):
         return env
@@ -110,10 +110,10 @@ def flicker_of(envs: VectorEnv) -> float:
 
 def is_atari(env: EnvSource) -> bool:
     atari = ("ale_py.env:AtariEnv", "particlerl.envs.atari:flickering_atari")
-    return isinstance(env, str) and not _is_file(env) and _find_spec(env).entry_point in atari
+    return isinstance(env, str) and not is_pomdp_file(env) and _find_spec(env).entry_point in atari
 
 
-def _is_file(env: EnvSource) -> TypeGuard[str | Path]:
+def is_pomdp_file(env: EnvSource) -> TypeGuard[str | Path]:
     return isinstance(env, str | Path) and str(env).lower().endswith(".pomdp")
 
 

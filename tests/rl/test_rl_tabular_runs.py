@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rl_tasks import TINY
+from rl_tasks import TINY, tiny
 
 from particlerl.agents import load
 from particlerl.config import UsageError
@@ -31,6 +31,22 @@ def test_a_run_on_a_file_resumes_and_is_scored_from_another_directory(tmp_path, 
     assert set(curves(["."]).axes[0].lines[0].get_ydata()) == {30}
     with pytest.raises(UsageError, match="does not render"):
         record(load("."), "episode.gif")
+
+
+@pytest.mark.parametrize("copied", [True, False], ids=["new", "from before copies"])
+def test_a_run_keeps_its_model_when_the_file_changes_or_goes(tmp_path, copied):
+    (file := tmp_path / "rent.pomdp").write_text(RENT)
+    run = train(file, out=tmp_path / "run", **tiny("dbqn"))
+    if not copied:
+        RunFolder(run).model_file.unlink()
+        train(out=run, resume=True, steps=64, progress=False)
+    file.write_text(RENT.replace("* 3", "* 5"))
+    train(file, out=run, resume=True, steps=96, progress=False)
+    file.unlink()
+    run = run.rename(tmp_path / "moved")
+    train(out=run, resume=True, steps=144, progress=False)
+    assert RunFolder(run).read_metrics()[-1]["return"] == evaluate(run, 2)["return_mean"] == 30
+    assert RunFolder(run).read_config().env == str(file)
 
 
 @pytest.mark.parametrize("settings", [{}, EXACT | {"preset": "paper"}], ids=["joint", "exact"])
