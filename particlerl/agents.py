@@ -34,7 +34,7 @@ _SAC = {"target_rate", "pretraining", "model_updates", "model_learning_rate"}
 _MODEL = {"latent_size", "latent_layer_size", "decoder_layers", "min_std"}
 _ACTIONS = {"action_layer_size", "reward_in_filter", "flicker_rewards"}
 _MEMORY = _WINDOWS | _ACTIONS | {"hidden_size"}
-_BELIEF = _ACTIONS | _MODEL | {"hidden_size"}
+_BELIEF = _ACTIONS | _MODEL | {"hidden_size", "frames"}
 _NOT_Q = _ON_POLICY | _SAC | _MODEL | {"entropy_coef"}
 
 
@@ -229,6 +229,8 @@ def _belief(spaces: Spaces, config: Config) -> Belief:
         ) from error
     if not (isinstance(belief, type) and issubclass(belief, Belief)):
         raise UsageError(f"{config.belief} is not a subclass of particlerl.beliefs.Belief")
+    if inspect.isabstract(belief):
+        raise UsageError(f"{config.belief} must define {' and '.join(sorted(belief.__abstractmethods__))}")
     try:
         inspect.signature(belief).bind(spaces, config, **config.belief_kwargs)
     except TypeError as error:
@@ -242,4 +244,5 @@ def _device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
-        raise UsageError(f"cannot use --device {name}: {error}") from error
+        cause = str(error).partition(". ")[0]  # the rest can run to pages
+        raise UsageError(f"cannot use --device {name}: {cause}") from error

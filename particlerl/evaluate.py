@@ -46,8 +46,8 @@ def trial(
 
     The caller's random state is restored afterwards.
     """
-    if seed < 0:
-        raise UsageError(f"--seed must be at least 0, not {seed}")
+    if not 0 <= seed < 2**63:
+        raise UsageError(f"--seed must be at least 0 and below 2^63, not {seed}")
     device = agent.network.device
     with (
         closing(envs_for(agent.config, num_envs, env, flicker, render)) as envs,
@@ -126,7 +126,7 @@ def record(
         for _ in play(agent, stream, greedy):
             if stream.episodes or len(frames) == MAX_VIDEO_STEPS:
                 break
-            rendered: Any = stream.envs.render()
+            rendered = stream.render()
             if not rendered or rendered[0] is None:
                 raise UsageError(f"{agent.config.env} does not render to rgb_array")
             frames.append(Image.fromarray(rendered[0]))

@@ -92,6 +92,10 @@ class Stream:
             to_device(reward, device), to_device(terminated, device), to_device(truncated, device), final
         )
 
+    def render(self) -> Any:
+        """A picture of each environment."""
+        return _guarded(self.envs.render)
+
     def _fetch(self, action: Tensor) -> np.ndarray:
         """The only wait for the device while acting."""
         chosen = action.cpu().numpy()

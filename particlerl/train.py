@@ -18,6 +18,7 @@ from particlerl.agents import Agent, configure
 from particlerl.cli import plain_errors
 from particlerl.config import MACHINE_SETTINGS, Config, UsageError, flag
 from particlerl.envs.make import EnvSource, env_name, envs_for, is_atari, own_discount, spaces_of
+from particlerl.learners import OffPolicyLearner
 from particlerl.runs import RunFolder
 from particlerl.trainer import Trainer
 
@@ -63,6 +64,8 @@ def train(
             run.write_config(config)
         with heap.retained():
             trainer.train(run, progress)
+        if writer and isinstance(trainer.learner, OffPolicyLearner) and trainer.step < config.warmup:
+            print(f"the agent is untrained: the run ended within --warmup {config.warmup}", file=sys.stderr)
     return run.path
 
 

@@ -58,6 +58,12 @@ def test_videos_show_one_episode(hike_runs, pong_run, tmp_path):
         assert (hike.n_frames, hike.size, pong.size) == (10, (256, 256), (84, 84)) and pong.n_frames > 1
 
 
+def test_an_environment_that_cannot_draw_itself_is_blamed(tmp_path):
+    agent = load(train(Counter, out=tmp_path, **TINY))
+    with pytest.raises(UsageError, match="render raised NotImplementedError"):
+        evaluation.record(agent, tmp_path / "episode.gif", env=lambda render_mode: Counter())
+
+
 @pytest.mark.parametrize("run", [0, 2])
 def test_an_agent_alone_believes_and_does_what_it_does_in_a_stream(hike_runs, run):
     agent, seen = load(hike_runs[run]), []

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from rl_tasks import FLAGS, TINY, Counter, assemble
+from rl_tasks import FLAGS, TINY, Counter, assemble, tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from particlerl.agents import load
@@ -133,6 +133,7 @@ def test_a_tuple_among_the_settings_is_no_conflict(tmp_path):
         (["--preset", "paper", "--summary", "gru"], "--no-prior-in-weights"),
         (["--belief", "nowhere:Belief"], "cannot import the belief"),
         (["--belief", "json:JSONDecoder"], "not a subclass"),
+        (["--belief", "particlerl.beliefs:Belief"], "must define forward and initial_state"),
         (["--device", "abacus"], "--device abacus"),
         (["--env", "Nowhere-v0"], "Nowhere"),
         (["--particles", str(10**12)], "out of memory"),
@@ -145,6 +146,18 @@ def test_bad_flags_are_named_and_leave_nothing_behind(flags, message, tmp_path, 
     with pytest.raises(SystemExit, match=message):
         main(flags)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_ends_within_its_warm_up_says_so(tmp_path, capsys):
+    train(Counter, out=tmp_path, **tiny("dqn") | {"warmup": 64})
+    assert "untrained" in capsys.readouterr().err
+    train(Counter, out=tmp_path, resume=True, steps=64, progress=False)
+    assert not capsys.readouterr().err and "loss" in timeless(tmp_path)[-1]
+
+
+def test_another_belief_may_read_the_settings_that_the_agents_own_does_not():
+    agent, _, _ = assemble(agent="rnn", belief="particlerl.beliefs:FrameStack", frames=3)
+    assert agent.network.initial_state(1)["vector"].shape == (1, 2 * 2)
 
 
 def test_newer_and_damaged_files_are_refused_with_their_name(tmp_path):
