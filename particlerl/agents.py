@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from particlerl import presets
-from particlerl.beliefs import Belief
+from particlerl.beliefs import Belief, BeliefOutput
+from particlerl.beliefs.layers import full_precision
 from particlerl.config import Config, UsageError, flag
 from particlerl.inputs import Preprocessor
 from particlerl.learners import ActorCriticLearner, Learner, OffPolicyLearner, QLearner, SACLearner
@@ -149,12 +149,20 @@ class Agent:
         self.reset()
 
     def reset(self) -> None:
-        """Forget the past. Call it before each new episode."""
+        """Forget the past. Call it before each new episode, and after a lost life on Atari."""
         self._state = self.network.initial_state(1)
         self._action = self.spaces.zero_action(1)
-        self.belief: Particles | None = None  # after the last observation
+        self._belief: BeliefOutput | None = None
 
-    @torch.no_grad()
+    @property
+    def belief(self) -> Particles | None:
+        """After the last observation. The tensors are the caller's own."""
+        if self._belief is None:
+            return None
+        features, log_weights = self._belief.features[0, 0], self._belief.log_weights[0, 0]
+        return Particles(full_precision(features).clone(), log_weights.exp())
+
+    @torch.inference_mode()
     def act(
         self, observation: Any, reward: float | None = None, *, hidden: bool = False, greedy: bool = False
     ) -> Any:
@@ -163,18 +171,16 @@ class Agent:
         `reward` is that of the previous action, and is left out for an episode's first observation.
         `hidden` marks a step whose reward the flicker hid, for agents trained with `flicker_rewards`.
         """
-        first = self.belief is None
+        first = self._belief is None
         if reward is None and not first and not hidden and self.config.reward_in_filter:
             raise UsageError("this agent filters on rewards: pass the last one, or reset() for a new episode")
         seen = reward is not None and not first and not hidden
         flags = np.array([seen]), np.array([first])
         rewards = np.array([reward if seen else 0.0], np.float64)
-        batch = tree_map(lambda part: np.asarray(part)[None], observation, is_leaf=_is_numbers)
-        inputs = self.preprocess(batch, self._action, rewards, *flags)
+        inputs = self.preprocess(_batch_of_one(observation), self._action, rewards, *flags)
         output, _ = self.network.step(inputs, self._state)
-        self._state = output.belief.state
+        self._state, self._belief = output.belief.state, output.belief
         self._action = (output.policy.greedy() if greedy else output.policy.sample())[0]
-        self.belief = Particles(output.belief.features[0, 0], output.belief.log_weights[0, 0].exp())
         return self.spaces.action_to_env(self._action.cpu().numpy())[0]
 
     def state_dict(self) -> dict[str, Any]:
@@ -209,9 +215,13 @@ def load(folder: str | Path, device: str = "cpu") -> Agent:
     return agent
 
 
-def _is_numbers(node: Any) -> bool:
+def _batch_of_one(observation: Any) -> Any:
     """A list stands for an array; only tuples and dicts are containers of parts."""
-    return not isinstance(node, tuple | dict)
+    if isinstance(observation, dict):
+        return {key: _batch_of_one(part) for key, part in observation.items()}
+    if isinstance(observation, tuple):
+        return tuple(map(_batch_of_one, observation))
+    return np.asarray(observation)[None]
 
 
 def _recipe(name: str) -> Recipe:

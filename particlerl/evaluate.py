@@ -20,7 +20,7 @@ from particlerl.config import UsageError
 from particlerl.envs.make import EnvSource, envs_for, flicker_of, spaces_of
 from particlerl.stream import Episode, Stream, derive_seed
 
-MAX_ENVS = 64
+NUM_ENVS = 64
 MAX_VIDEO_STEPS = 2000
 
 
@@ -77,19 +77,21 @@ def evaluate(
     seed: int = 0,
     greedy: bool = False,
     env: EnvSource | None = None,
+    num_envs: int = NUM_ENVS,
 ) -> dict[str, Any]:
     """Mean returns of an agent, or of the one in a run folder, over exactly `episodes` episodes.
 
-    Each environment plays a fixed share of them, since the first to finish would be the short ones.
+    Each of `num_envs` environments plays a fixed share, since the first to finish would be the short ones.
     `flicker` replaces the run's own. `return_stderr` is None for a single episode.
     """
-    if episodes < 1:
-        raise UsageError(f"--episodes must be positive, not {episodes}")
+    for name, count in ("--episodes", episodes), ("--num-envs", num_envs):
+        if count < 1:
+            raise UsageError(f"{name} must be positive, not {count}")
     agent = agent if isinstance(agent, Agent) else load(agent)
-    num_envs = min(episodes, MAX_ENVS)
+    num_envs = min(episodes, num_envs)
     owed = np.bincount(np.arange(episodes) % num_envs)
     played: list[Episode] = []
-    with trial(agent, num_envs, seed, env, flicker) as stream:
+    with trial(agent, num_envs, seed, env, flicker) as stream, torch.inference_mode():
         level = flicker_of(stream.envs)
         moments = play(agent, stream, greedy)
         while owed.any():
@@ -144,6 +146,7 @@ def main(
     json: bool = False,
     video: Path | None = None,
     device: str = "cpu",
+    num_envs: int = NUM_ENVS,
 ) -> None:
     """Score the agent in a run folder on fresh episodes.
 
@@ -156,6 +159,7 @@ def main(
         json: Print one JSON object a line.
         video: Also write one episode, at the first flicker level, to this .gif, .png or .webp.
         device: A torch device.
+        num_envs: Episodes played side by side. More are faster on a small task, and draw other episodes.
     """
     with plain_errors():
         if not all(0 <= level <= 1 for level in flicker):
@@ -164,7 +168,7 @@ def main(
         if video is not None:
             record(agent, video, flicker=levels[0], seed=seed, greedy=greedy)
         for level in levels:
-            score = evaluate(agent, episodes, flicker=level, seed=seed, greedy=greedy)
+            score = evaluate(agent, episodes, flicker=level, seed=seed, greedy=greedy, num_envs=num_envs)
             print(json_module.dumps(score) if json else _describe(score), flush=True)
 
 

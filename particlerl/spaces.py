@@ -43,6 +43,14 @@ class Part:
     def lowest(self) -> np.ndarray:
         return np.array(self.low)
 
+    @cached_property
+    def stretch(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of a real action: the start and the length of what [-1, 1] spans, and the upper bounds."""
+        low, high = self.lowest, np.array(self.high)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        start = np.where(bounded, low, -1)
+        return start, np.where(bounded, high, 1) - start, high
+
     @property
     def channels_last(self) -> bool:
         return len(self.shape) == 3 and self.shape[2] < self.shape[0]
@@ -123,10 +131,8 @@ class Spaces:
         if part.kind == "categorical":
             action = action + low
         else:
-            high = np.array(part.high)
-            bounded = np.isfinite(low) & np.isfinite(high)
-            start, stop = np.where(bounded, low, -1), np.where(bounded, high, 1)
-            action = np.clip(start + (action + 1) / 2 * (stop - start), low, high)
+            start, length, high = part.stretch
+            action = np.minimum(np.maximum(start + (action + 1) / 2 * length, low), high)
             if np.issubdtype(part.dtype, np.integer):
                 action = action.round()
         return action.astype(part.dtype).reshape(-1, *part.shape)

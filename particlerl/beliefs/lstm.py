@@ -1,6 +1,7 @@
 """The memories of the recurrent Q-networks: DRQN, ADRQN and DDRQN."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,8 +42,7 @@ class _LSTMs(Belief):
                 pieces = []
                 for start, stop in pairwise([0, *starts, len(code)]):
                     kept = state[name] * ~inputs.first[start, :, None, None]
-                    output, (h, c) = lstm(code[start:stop], kept.movedim(1, 0).contiguous().split(1))
-                    state[name] = torch.stack([h[0], c[0]], dim=1)
+                    output, state[name] = _run(lstm, code[start:stop], kept)
                     pieces.append(output)
                 outputs.append(torch.cat(pieces))
         features = torch.cat(outputs, dim=-1).unsqueeze(2)
@@ -75,6 +75,15 @@ class DecoupledLSTM(_LSTMs):
         encoder = InputEncoder(spaces, config, DQN_CONVOLUTIONS)
         seen = encoder.observation.size
         super().__init__(encoder, [seen, encoder.size - seen], config)
+
+
+def _run(lstm: Any, code: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs [T, B, H] of `code` [T, B, D], and the `state` [B, 2, H] after them."""
+    if code.shape[:2] == (1, 1):  # `nn.LSTM` repacks its weights, which takes longer than this whole step
+        h, c = torch.lstm_cell(code[0], state.unbind(1), *lstm.all_weights[0])
+        return h[None], torch.stack([h, c], dim=1)
+    output, (h, c) = lstm(code, state.movedim(1, 0).contiguous().split(1))
+    return output, torch.stack([h[0], c[0]], dim=1)
 
 
 def _lstm(inputs: int, size: int) -> nn.LSTM:

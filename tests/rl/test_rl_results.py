@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from rl_tasks import TINY, Counter, tiny
+from rl_tasks import TINY, Counter, assemble, tiny
 
 from particlerl import evaluate as evaluation
 from particlerl import plot
@@ -26,6 +26,8 @@ def test_every_environment_plays_its_quota_however_long_its_episodes(tmp_path):
     assert (score["episodes"], score["return_mean"]) == (128, 5)
     assert score["return_stderr"] == pytest.approx(4 / 127**0.5)
     assert score["discounted_return_mean"] == pytest.approx((1 + 2 - 0.5**8) / 2)
+    lengths = iter([1, 9])
+    assert evaluate(folder, 4, env=lambda: Counter(length=next(lengths)), num_envs=2)["return_mean"] == 5
 
 
 def test_an_environment_from_python_must_be_passed_again_and_fit(tmp_path):
@@ -85,6 +87,24 @@ def test_an_agent_alone_believes_and_does_what_it_does_in_a_stream(hike_runs, ru
         np.testing.assert_allclose(action, following.inputs.action[0, 0].clamp(-1, 1), atol=1e-6)
         torch.testing.assert_close(agent.belief.features, moment.belief.features[0, 0])
         torch.testing.assert_close(agent.belief.weights, moment.belief.log_weights[0, 0].exp())
+
+
+@pytest.mark.parametrize("name", ["drqn", "ddrqn"])
+def test_a_recurrent_q_agent_alone_remembers_what_it_does_in_a_batch(name):
+    agent, _, _ = assemble(Counter, agent=name)
+    with trial(agent, 2, 0, env=Counter) as stream:
+        for age, moment in zip(range(3), play(agent, stream), strict=False):
+            agent.act([age])
+            torch.testing.assert_close(agent.belief.features, moment.belief.features[0, 0])
+
+
+def test_a_probe_can_be_trained_on_an_agents_belief():
+    agent, _, _ = assemble(Counter, agent="dqn", precision="bfloat16")
+    agent.act([1])
+    features, weights = agent.belief
+    probe = torch.zeros(features.shape[1], requires_grad=True)
+    (weights @ (features @ probe)).backward()
+    torch.testing.assert_close(probe.grad, features[0])
 
 
 def test_acting_refuses_a_missing_reward_and_a_wrong_shape(hike_runs):
