@@ -30,7 +30,7 @@ def peaks(task: Task, iterations: int, settings: dict[str, Any]) -> list[tuple[i
     return result
 
 
-def main(iterations: int = 250) -> None:
+def main(iterations: int = 100) -> None:
     paper, usual = {"preset": "paper", "precision": "bfloat16"}, PAPER | PAPER_PIXELS
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for task, settings in (("pong", paper), ("vector", {})):
