@@ -50,7 +50,7 @@ def test_scratch_bytes_for_a_particle(module, method, limit):
 def test_the_table_picks_cuda_only_within_its_ranges(module, monkeypatch):
     def choice(op, count):
         tensor = SimpleNamespace(is_cpu=False, is_cuda=True, shape=(4, count))
-        return backends.choose(op, tensor, ()).__name__.rpartition(".")[2]
+        return backends.choose(op, tensor).__name__.rpartition(".")[2]
 
     monkeypatch.setattr(backends, "CUDA_SIZES", {"step": [range(1, 100)]})
     assert [choice("step", 99), choice("step", 100), choice("density", 99)] == ["cuda", "triton", "triton"]
