@@ -30,6 +30,7 @@ from particlerl.info import describe
 from particlerl.learners.optimizers import Descent
 from particlerl.learners.perceptron import Perceptron
 from particlerl.stream import Stream
+from particlerl.train import using_threads
 
 Task = Literal["vector", "pong"]
 HIKE, MAZE, PONG = "particlerl/MountainHike-v0", "particlerl/TMaze-v0", "ALE/Pong-v5"
@@ -54,9 +55,7 @@ def training(task: Task, **settings: Any) -> Iterator[Callable[[], int]]:
     short = {"warmup": 500, "replay_size": 20_000, "pretraining": 1}
     short = {key: value for key, value in short.items() if key not in AGENTS[name].unread}
     config = configure(pixels=pong, atari=pong, **short | settings)
-    threads = torch.get_num_threads()
-    with closing(envs_for(config, config.num_envs)) as envs, heap.retained():
-        torch.set_num_threads(config.threads or threads)
+    with closing(envs_for(config, config.num_envs)) as envs, heap.retained(), using_threads(config.threads):
         torch.manual_seed(config.seed)
         agent = Agent(spaces_of(envs), config, config.device)
         learner = agent.recipe.learner(agent.network.train(), config)
@@ -74,7 +73,6 @@ def training(task: Task, **settings: Any) -> Iterator[Callable[[], int]]:
             for _ in range(WARM_UP_CALLS + 2):
                 iterate()
         yield iterate
-    torch.set_num_threads(threads)
 
 
 def speed(task: Task, seconds: float, **settings: Any) -> tuple[float, list[float]]:
@@ -111,18 +109,16 @@ def peer_speed(task: Task, device: str) -> float:
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.env_util import make_vec_env
 
-    threads = torch.get_num_threads()
     if task == "pong":
         envs = make_vec_env(lambda: gymnasium.make("particlerl/FlickeringPong-v0"), 16)
         model = RecurrentPPO("CnnLstmPolicy", envs, n_steps=32, batch_size=128, n_epochs=3, device=device)
     else:
-        torch.set_num_threads(1)  # as for our agents: more are no faster
         model = RecurrentPPO(
             "MlpLstmPolicy", make_vec_env(lambda: gymnasium.make(HIKE), PEER_ENVS), device=device, **PEER
         )
     steps = model.n_envs * model.n_steps
-    seconds = measure({"peer": lambda: model.learn(steps, reset_num_timesteps=False)}, 1.0)["peer"]
-    torch.set_num_threads(threads)
+    with using_threads(0 if task == "pong" else 1):  # as for our agents: on vectors, more are no faster
+        seconds = measure({"peer": lambda: model.learn(steps, reset_num_timesteps=False)}, 1.0)["peer"]
     return steps / seconds
 
 

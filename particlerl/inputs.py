@@ -156,7 +156,7 @@ def _flat(part: Part, observation: Any) -> np.ndarray:
 
 
 def _one_hot(part: Part, observation: Any) -> np.ndarray:
-    index = _flat(part, observation).astype(np.int64) - np.array(part.low)
+    index = _flat(part, observation).astype(np.int64) - part.lowest
     if ((index < 0) | (index >= part.classes)).any():
         raise EnvFailure(f"{part.name} lies outside its space")
     one_hot = np.zeros((len(index), part.size), np.float32)

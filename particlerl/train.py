@@ -51,7 +51,7 @@ def train(
             return Path(out)
         local = RunFolder(out).with_own_model(config) if out and saved else config
         envs = stack.enter_context(closing(envs_for(local, config.num_envs, env if callable(env) else None)))
-        stack.enter_context(_threads(config.threads))
+        stack.enter_context(using_threads(config.threads))
         torch.manual_seed(config.seed)
         trainer = Trainer(Agent(spaces_of(envs), local, config.device), envs)
         run = RunFolder(distributed.from_first(out or (_new_folder(config) if writer else "")))
@@ -70,7 +70,8 @@ def train(
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
+def using_threads(count: int) -> Iterator[None]:
+    """Give torch `count` threads within the block; 0 leaves its own choice."""
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from particlerl.ops import backends
 from particlerl.ops.backends import cpu
-from particlerl.ops.backends.pointers import dense, plain
+from particlerl.ops.backends.pointers import addresses, dense, plain
 from particlerl.ops.dispatch import is_plain
 
 _FLOAT, _NARROW = torch.float32, torch.bfloat16
@@ -51,10 +51,6 @@ def fits_norm(rows: Tensor, norm: Any, steps: int) -> bool:
     )
 
 
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
 class _Gru(Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -63,7 +59,7 @@ class _Gru(Function):
         ctx.sizes = (dtype is _NARROW, math.prod(state.shape[:-2]), *state.shape[-2:])
         ctx.save_for_backward(*inputs)
         result = torch.empty_like(state)
-        cpu.kernels.gru(*ctx.sizes, _addresses(*inputs), result.data_ptr(), get_num_threads())
+        cpu.kernels.gru(*ctx.sizes, addresses(*inputs), result.data_ptr(), get_num_threads())
         return result
 
     @staticmethod
@@ -72,7 +68,7 @@ class _Gru(Function):
         inputs, grad = ctx.saved_tensors, dense(grad, _FLOAT)
         grads = tuple(x if x is None else torch.empty_like(x) for x in inputs)
         cpu.kernels.gru_backward(
-            *ctx.sizes, _addresses(*inputs), grad.data_ptr(), _addresses(*grads), get_num_threads()
+            *ctx.sizes, addresses(*inputs), grad.data_ptr(), addresses(*grads), get_num_threads()
         )
         return grads
 
@@ -85,7 +81,7 @@ class _Gaussian(Function):
         ctx.sizes = (outputs.dtype is _NARROW, math.prod(batch), width // 2)
         mean = outputs.new_empty(*batch, width // 2, dtype=_FLOAT)
         std = torch.empty_like(mean)
-        cpu.kernels.gaussian(*ctx.sizes, floor, *_addresses(outputs, mean, std), get_num_threads())
+        cpu.kernels.gaussian(*ctx.sizes, floor, *addresses(outputs, mean, std), get_num_threads())
         ctx.save_for_backward(outputs, std)
         return mean, std
 
@@ -94,7 +90,7 @@ class _Gaussian(Function):
     def backward(ctx: Any, grad_mean: Tensor, grad_std: Tensor) -> tuple[Tensor, None]:
         outputs, std = ctx.saved_tensors
         arrays = outputs, std, dense(grad_mean, _FLOAT), dense(grad_std, _FLOAT), torch.empty_like(outputs)
-        cpu.kernels.gaussian_backward(*ctx.sizes, *_addresses(*arrays), get_num_threads())
+        cpu.kernels.gaussian_backward(*ctx.sizes, *addresses(*arrays), get_num_threads())
         return arrays[-1], None
 
 
@@ -106,9 +102,9 @@ class _NormRelu(Function):
         arrays = values, weight, bias, weight.new_empty(steps, 2, channels)
         ctx.save_for_backward(*arrays)
         result = torch.empty_like(values)
-        written = _addresses(norm.running_mean, norm.running_var, result)
+        written = addresses(norm.running_mean, norm.running_var, result)
         cpu.kernels.norm_relu(
-            *ctx.sizes, norm.eps, norm.momentum, _addresses(*arrays), *written, get_num_threads()
+            *ctx.sizes, norm.eps, norm.momentum, addresses(*arrays), *written, get_num_threads()
         )
         return result
 
@@ -117,7 +113,5 @@ class _NormRelu(Function):
     def backward(ctx: Any, grad_result: Tensor) -> tuple[Tensor | None, ...]:
         arrays = values, *_, statistics = ctx.saved_tensors
         grads = dense(grad_result, values.dtype), torch.empty_like(values), torch.empty_like(statistics)
-        cpu.kernels.norm_relu_backward(
-            *ctx.sizes, _addresses(*arrays), *_addresses(*grads), get_num_threads()
-        )
+        cpu.kernels.norm_relu_backward(*ctx.sizes, addresses(*arrays), *addresses(*grads), get_num_threads())
         return grads[1], *grads[2].sum(0), None, None

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 from particlerl.beliefs import Belief, BeliefOutput, ParticleFilter, Tensors
 from particlerl.config import Config, UsageError
 from particlerl.inputs import Inputs
+from particlerl.learners.optimizers import track
 from particlerl.learners.policy import Mixture, Policy
 from particlerl.learners.summary import SUMMARIES
 from particlerl.learners.value import Value
@@ -100,11 +101,9 @@ class ActorCritic(nn.Module):
         with self.autocast():
             return self.prior(output.features.detach(), output.policy.log_weights.detach())
 
-    @torch.no_grad()
     def update_prior(self) -> None:
         if self.prior is not None:
-            for prior, policy in zip(self.prior.parameters(), self.policy.parameters(), strict=True):
-                prior.lerp_(policy, self.config.prior_rate)
+            track(self.prior, self.policy, self.config.prior_rate)
 
     def _log_prior(self, features: Tensor, action: Tensor) -> Tensor:
         assert self.prior is not None

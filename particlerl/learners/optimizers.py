@@ -64,6 +64,13 @@ class Descent:
                     own[index].copy_(tensors[name])
 
 
+@torch.no_grad()
+def track(slow: nn.Module, fast: nn.Module, rate: float) -> None:
+    """Mix a share `rate` of each parameter of `fast` into that of its copy `slow`."""
+    for behind, ahead in zip(slow.parameters(), fast.parameters(), strict=True):
+        behind.lerp_(ahead, rate)
+
+
 class _Rule(ABC):
     def __init__(self, parameters: list[Any], *moments: str) -> None:
         self.parameters = parameters

@@ -15,7 +15,7 @@ from particlerl.config import Config, UsageError
 from particlerl.inputs import Inputs
 from particlerl.learners.base import finite_means
 from particlerl.learners.off_policy import OffPolicyLearner, OffPolicyNetwork, Output, Scales, cut
-from particlerl.learners.optimizers import Descent
+from particlerl.learners.optimizers import Descent, track
 from particlerl.learners.replay import Windows
 from particlerl.spaces import Spaces
 from particlerl.stream import Stream
@@ -242,11 +242,7 @@ class SACLearner(OffPolicyLearner):
         terms["grad_norm"] = self.descent.step(
             terms["critic_loss"] + terms["policy_loss"] + terms.pop("temperature_loss")
         )
-        with torch.no_grad():
-            for target, critic in zip(
-                self.target.parameters(), self.network.critics.parameters(), strict=True
-            ):
-                target.lerp_(critic, self.config.target_rate)
+        track(self.target, self.network.critics, self.config.target_rate)
         return {name: term.detach() for name, term in terms.items()}
 
     def update_model(self) -> Tensors:

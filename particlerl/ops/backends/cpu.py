@@ -20,7 +20,7 @@ except ImportError as error:
 
 from particlerl.ops import layout, outputs
 from particlerl.ops.backends.cpu_memory import Maker, allocate, maker
-from particlerl.ops.backends.pointers import dense, optional, parts, readable
+from particlerl.ops.backends.pointers import addresses, dense, optional, parts, readable
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
 
 INSTRUCTION_SETS: tuple[str, ...] = tuple(_cpu.instruction_sets)
@@ -325,8 +325,8 @@ def _density(kind: str, backward: bool, option: int, operands: Sequence[Tensor])
     results = tuple([make() for make in makers])
     if plan is None:
         return tuple([result.zero_() for result in results])
-    addresses = [operand.data_ptr() for operand in operands]
-    kernels.density(plan, addresses, [result.data_ptr() for result in results], get_num_threads())
+    sources_at = [operand.data_ptr() for operand in operands]
+    kernels.density(plan, sources_at, [result.data_ptr() for result in results], get_num_threads())
     return results
 
 
@@ -344,10 +344,8 @@ def _run_moment(kernel: Any, inputs: Sequence[Tensor | None], results: Sequence[
     alive: list[Any] = [None if x is None else dense(x, dtype) for x in inputs]
     if size := alive[0].numel():
         count = alive[0].shape[-1]
-        addresses = [0 if x is None else x.data_ptr() for x in (*alive, *(*results, None)[:2])]
-        kernel(
-            dtype is _DOUBLE, size // count, count, alive[1].numel() // size, *addresses, get_num_threads()
-        )
+        arrays = addresses(*alive, *(*results, None)[:2])
+        kernel(dtype is _DOUBLE, size // count, count, alive[1].numel() // size, *arrays, get_num_threads())
 
 
 def moment(log_weights: Tensor, values: Tensor, central: bool) -> tuple[Tensor, ...]:

@@ -35,6 +35,11 @@ def optional(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, 
     return tensor, tensor.data_ptr()
 
 
+def addresses(*tensors: Tensor | None) -> list[int]:
+    """Of tensors that are already dense; None has address 0."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 class Parts(NamedTuple):
     """A view `[..., K, *rest]` of any strides, as contiguous parts of particles."""
 
