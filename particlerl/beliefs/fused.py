@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
 from particlerl.ops import backends
 from particlerl.ops.backends import cpu
@@ -51,6 +50,14 @@ def fits_norm(rows: Tensor, norm: Any, steps: int) -> bool:
     )
 
 
+def _refuse_a_graph() -> None:
+    """`once_differentiable` would let `hessian` return zeros."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "the fused layers have no second derivatives: run the network under use_backend('reference')"
+        )
+
+
 class _Gru(Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -63,8 +70,8 @@ class _Gru(Function):
         return result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_a_graph()
         inputs, grad = ctx.saved_tensors, dense(grad, _FLOAT)
         grads = tuple(x if x is None else torch.empty_like(x) for x in inputs)
         cpu.kernels.gru_backward(
@@ -86,8 +93,8 @@ class _Gaussian(Function):
         return mean, std
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_mean: Tensor, grad_std: Tensor) -> tuple[Tensor, None]:
+        _refuse_a_graph()
         outputs, std = ctx.saved_tensors
         arrays = outputs, std, dense(grad_mean, _FLOAT), dense(grad_std, _FLOAT), torch.empty_like(outputs)
         cpu.kernels.gaussian_backward(*ctx.sizes, *addresses(*arrays), get_num_threads())
@@ -109,8 +116,8 @@ class _NormRelu(Function):
         return result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_result: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_a_graph()
         arrays = values, *_, statistics = ctx.saved_tensors
         grads = dense(grad_result, values.dtype), torch.empty_like(values), torch.empty_like(statistics)
         cpu.kernels.norm_relu_backward(*ctx.sizes, addresses(*arrays), *addresses(*grads), get_num_threads())

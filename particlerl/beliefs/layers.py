@@ -6,6 +6,7 @@ once per environment, for all time steps together, and `forward` adds the second
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -154,6 +155,15 @@ def gaussian(parameters: Tensor, min_std: float = 1e-3) -> tuple[Tensor, Tensor]
 def full_precision(values: Tensor) -> Tensor:
     """Undo autocast's bfloat16, and leave float64 alone."""
     return values.float() if values.dtype == torch.bfloat16 else values
+
+
+def exact_state(device: torch.device) -> AbstractContextManager:
+    """Keeps the state of torch's recurrent layers in float32 under autocast, given inputs in float32.
+
+    A CPU narrows only their products. A GPU would round a cell's state, and run cuDNN in float16.
+    """
+    narrows = device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    return torch.autocast("cuda", enabled=False) if narrows else nullcontext()
 
 
 class GRUCell(nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
 from particlerl.beliefs.decoder import RewardModel, observation_models
 from particlerl.beliefs.encoder import Codes, InputEncoder
-from particlerl.beliefs.layers import dense, full_precision, gaussian, linear
+from particlerl.beliefs.layers import dense, exact_state, full_precision, gaussian, linear
 from particlerl.config import Config
 from particlerl.inputs import Inputs
 from particlerl.spaces import Spaces
@@ -52,7 +52,8 @@ class VariationalRNN(Belief):
             previous = h * keep
             mean, std = gaussian(self.posterior(torch.cat([context, previous], dim=-1)))
             z = torch.addcmul(mean, std, noise)
-            h, c = map(full_precision, self.cell(torch.cat([context, z], dim=-1), (previous, c * keep)))
+            with exact_state(z.device):
+                h, c = map(full_precision, self.cell(torch.cat([context, z], dim=-1), (previous, c * keep)))
             steps.append((h, mean, std, z))
         features, *posterior = (torch.stack(column) for column in zip(*steps, strict=True))
         bound = None

@@ -6,7 +6,7 @@ Each maps features [T, B, K, F] and log-weights [T, B, K] to [T, B, size].
 import torch
 from torch import Tensor, nn
 
-from particlerl.beliefs.layers import BatchNorm, OverTime, linear
+from particlerl.beliefs.layers import BatchNorm, OverTime, exact_state, linear
 from particlerl.config import Config
 
 
@@ -23,7 +23,8 @@ class GRUSummary(nn.Module):
 
     def forward(self, features: Tensor, log_weights: Tensor) -> Tensor:
         particles = torch.cat([features, log_weights.exp().unsqueeze(-1)], dim=-1)
-        _, last = self.gru(particles.flatten(0, 1))
+        with exact_state(particles.device):
+            _, last = self.gru(particles.flatten(0, 1))
         return self.norm(last[0].unflatten(0, features.shape[:2]))
 
 

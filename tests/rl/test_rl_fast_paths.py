@@ -205,3 +205,29 @@ def test_the_graph_of_acting_gives_what_a_replay_gives(name, history):
     torch.testing.assert_close(
         gradients(kept["loss"], network), gradients(replayed["loss"], network), atol=1e-4, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("layer", ["gru", "gaussian", "norm_relu"])
+def test_a_second_derivative_of_a_fused_layer_is_refused(layer):
+    function = {
+        "gru": lambda x: fused.gru(x[:, :2], x[:, 2:3], None, x[:1, :3], x[:, 3:]),
+        "gaussian": lambda x: fused.gaussian(x, 1e-6)[1],
+        "norm_relu": lambda x: fused.norm_relu(x, nn.BatchNorm1d(4), 1),
+    }[layer]
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.functional.hessian(lambda x: function(x).sum(), torch.randn(3, 4))
+
+
+def test_the_reference_back_end_gives_the_hessian_of_a_belief():
+    agent, _, stream = assemble(agent="rnn")
+    belief, inputs = agent.network.belief, stream.inputs._replace(first=~stream.inputs.first)
+
+    def total(h):
+        return belief(inputs, {"h": h}, {}).features.sum()
+
+    h, direction = torch.randn(2, 4, 1, 20)
+    with prl.use_backend("reference"):
+        _, product = torch.autograd.functional.vhp(total, h, direction)
+    ahead, behind = (torch.autograd.functional.vjp(total, h + e * direction)[1] for e in (1e-2, -1e-2))
+    assert product.abs().max() > 0.1
+    torch.testing.assert_close(product, (ahead - behind) / 2e-2, atol=2e-3, rtol=0)

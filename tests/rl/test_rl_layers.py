@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from particlerl.beliefs.convolutions import Tiles
-from particlerl.beliefs.layers import BatchNorm, GRUCell, Linear, OverTime
+from particlerl.beliefs.layers import BatchNorm, GRUCell, Linear, OverTime, exact_state
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -68,3 +68,14 @@ def test_batch_norm_over_time_keeps_each_steps_statistics():
     values = torch.randn(3, 4, 2, 5) + torch.arange(3.0).view(3, 1, 1, 1)
     variance, mean = torch.var_mean(values, dim=(1, 2), correction=0, keepdim=True)
     torch.testing.assert_close(OverTime(BatchNorm(5))(values), (values - mean) / (variance + 1e-5).sqrt())
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_a_gpu_s_autocast_is_kept_from_recurrent_layers():
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with exact_state(torch.device("cuda")):
+            assert not torch.is_autocast_enabled("cuda")
+        assert torch.is_autocast_enabled("cuda")
+    finally:
+        torch.set_autocast_enabled("cuda", False)

@@ -83,3 +83,14 @@ def test_two_gpus_train_the_same_weights_with_and_without_graphs(tmp_path):
         torchrun(tmp_path, "-m", "particlerl.train", *flags, gpus=True)
         networks.append(RunFolder(tmp_path / name).read_checkpoint()["agent"]["network"])
     torch.testing.assert_close(*networks, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("dvrl", torch.nn.GRU), ("vrm", torch.nn.LSTMCell)])
+def test_bfloat16_leaves_recurrent_states_in_float32(name, kind):
+    agent, _, stream = assemble(agent=name, precision="bfloat16", device="cuda")
+    types = set()
+    for layer in agent.network.modules():
+        if isinstance(layer, kind):
+            layer.register_forward_hook(lambda _, __, states: types.update(x.dtype for x in states))
+    agent.network.step(stream.inputs, agent.network.initial_state(4))
+    assert types == {torch.float32}
