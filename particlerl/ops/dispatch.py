@@ -15,18 +15,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _any_requires_grad,
-    _are_functorch_transforms_active,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._functorch import unwrap_if_dead
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.jit import is_tracing
 
 from particlerl.ops import backends, outputs
 from particlerl.ops.backends import choose
+from particlerl.ops.private import (
+    below_autograd,
+    dispatch_modes,
+    in_dual_level,
+    tangents_enabled,
+    transforms_active,
+    unwrap_if_dead,
+)
 
 Tensors = Sequence[Tensor]
 
@@ -39,12 +41,16 @@ _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, flo
 def is_plain(args: Sequence[Any]) -> bool:
     """Whether only autograd needs to see a call with `args`, so that a kernel can take their memory."""
     return not (
-        is_compiling()
-        or _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
+        is_compiling() or transforms_active() or dispatch_modes() or is_tracing() or in_dual_level()
     ) and _PLAIN_TYPES.issuperset(map(type, args))
+
+
+def _records_gradient(args: Sequence[Any]) -> bool:
+    if is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                return True
+    return False
 
 
 class Gradient(NamedTuple):
@@ -78,7 +84,7 @@ class Op:
         self.name = name
         self.differentiable = gradient is not None
         self.broadcasts = broadcasts
-        self.lead = -1 if broadcasts else 0  # an argument that is always a tensor
+        self.lead = 0 if parameters.startswith("Tensor ") else -1  # an argument that is always a tensor
         *fixed, last = parameters.split(",")
         self.list_position = len(fixed) if "Tensor[]" in last else None
 
@@ -93,10 +99,10 @@ class Op:
 
     def __call__(self, *args: Any) -> Tensors:
         if is_plain(args):
-            if self.differentiable and is_grad_enabled() and _any_requires_grad(*args):
+            if self.differentiable and _records_gradient(args):
                 return self._eager_apply(*args)
             return getattr(choose(self.name, args[self.lead]), self.name)(*args)  # `_run`, less a call
-        if not _are_functorch_transforms_active():
+        if not transforms_active():
             return self._dispatch(*args)
         if is_dynamo_compiling():
             from particlerl.ops import opaque
@@ -114,10 +120,10 @@ class Op:
 
     def _autograd(self, *args: Any) -> Tensors:
         # Forward-mode tangents go to the Function, which refuses them rather than dropping them.
-        has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
-        if has_tangents or (is_grad_enabled() and _any_requires_grad(*args)):
+        has_tangents = in_dual_level() and tangents_enabled()
+        if has_tangents or _records_gradient(args):
             return self.function.apply(*args)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return self._dispatch(*args)
 
     def _flatten(self, args: Sequence[Any]) -> Sequence[Any]:

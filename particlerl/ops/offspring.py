@@ -11,6 +11,7 @@ from particlerl.ops.backends import choose, reference
 from particlerl.ops.checks import check_ancestors, check_count, check_device, flatten, leaf_name
 from particlerl.ops.dispatch import is_plain
 from particlerl.ops.gather import Particles, gather
+from particlerl.ops.private import base_of
 from particlerl.ops.require import require
 
 
@@ -85,10 +86,6 @@ def _particles_first(leaf: Any, ancestors: Tensor, dim: int, name: Callable[[], 
         and any(n > 1 and not s for n, s in zip(leaf.shape, strides, strict=True))
     ):
         raise ValueError(f"{name()} is expanded, so its elements share memory: clone it first")
-    if (
-        leaf.requires_grad
-        and torch.is_grad_enabled()
-        and (leaf if leaf._base is None else leaf._base).is_leaf
-    ):
+    if leaf.requires_grad and torch.is_grad_enabled() and base_of(leaf).is_leaf:
         raise ValueError(f"{name()} is a leaf that requires a gradient: use gather, or torch.no_grad()")
     return leaf.movedim(tuple(range(start, stop)), tuple(range(ancestors.ndim))) if start else leaf

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from particlerl.ops.checks import check_ancestors
 from particlerl.ops.gather import gather
+from particlerl.ops.private import pytree
 
 
 def trace_paths(particles: Any, ancestors: Tensor | Sequence[Tensor]) -> Any:

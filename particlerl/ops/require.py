@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from particlerl.ops.private import assert_async
+
 
 def require(valid: Tensor, message: str, error: Callable[[], Exception] | None = None) -> None:
     """Fails unless all of `valid` is true: `ValueError` on a CPU, an assert on a GPU or in compiled code.
@@ -17,4 +19,4 @@ def require(valid: Tensor, message: str, error: Callable[[], Exception] | None =
             if not valid.all():
                 raise ValueError(message) if error is None else error()
             return
-    torch._assert_async(valid.all(), message)
+    assert_async(valid.all(), message)
