@@ -20,7 +20,7 @@ struct Freed {
   Index capacity;
 };
 
-// Never destroyed: a tensor may outlive this module's static objects.
+// Never destroyed: a thread may outlive this module's static objects.
 std::mutex& mutex = *new std::mutex;
 std::deque<Freed>& kept = *new std::deque<Freed>;  // the oldest first
 Index kept_bytes = 0, blocks_made = 0;
@@ -35,13 +35,19 @@ void* map_aligned(Index bytes) {
   char* data = static_cast<char*>(mapped) + skipped;
   if (skipped) munmap(mapped, skipped);
   munmap(data + bytes, kHugePage - skipped);
-#ifdef MADV_HUGEPAGE
-  madvise(data, bytes, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(data, bytes);
   return data;
 }
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  const Index skipped = -reinterpret_cast<std::uintptr_t>(data) % kHugePage;
+  if (bytes - skipped >= kHugePage)
+    madvise(data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
 
 Block::Block(Index bytes)
     : size_(bytes), capacity_(ceil_div(bytes + kStaggers * kStagger, kGranule) * kGranule) {

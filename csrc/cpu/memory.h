@@ -1,4 +1,4 @@
-// Memory for large results and scratch arrays.
+// Memory for scratch arrays.
 //
 // The C library hands large freed arrays back to the system, so a loop that calls an op pays for fresh pages
 // every time, which costs several times the op itself. Large blocks here start on a huge page, and a bounded
@@ -10,6 +10,9 @@
 #include "common/portable.h"
 
 namespace prl {
+
+// Asks the system to back an array with huge pages where it can, which makes fresh memory much cheaper.
+void prefer_huge_pages(char* data, Index bytes);
 
 // Uninitialised memory.
 class Block {

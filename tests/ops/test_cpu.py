@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +14,7 @@ from oracles import INF, NAN, close, gradients, leaves, log_weights
 from torch.utils.data import DataLoader
 
 import particlerl as prl
+from particlerl.ops.backends import cpu_memory
 
 
 def python(code, **environment):
@@ -109,6 +111,45 @@ def test_recycled_memory_is_never_shared_with_a_live_result():
     for _ in range(3):
         prl.normalize(-LARGE)
     assert (kept == expected).all()
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda x: x[5:], lambda x: x.untyped_storage(), torch.utils.dlpack.to_dlpack]
+)
+def test_memory_is_recycled_only_once_nothing_refers_to_it(keep, monkeypatch):
+    monkeypatch.setattr(cpu_memory, "_kept", {})
+    result = prl.normalize(LARGE).log_weights
+    address, kept = result.data_ptr(), keep(result)
+    del result
+    others = [prl.normalize(LARGE).log_weights for _ in range(3)]
+    assert address not in [other.data_ptr() for other in others]
+    del kept
+    bystander = torch.empty_like(LARGE)
+    assert address == prl.normalize(LARGE).log_weights.data_ptr() != bystander.data_ptr()
+
+
+def test_remembered_memory_is_bounded(monkeypatch):
+    monkeypatch.setattr(cpu_memory, "MOST_KEPT", 3 * LARGE.nbytes)
+    storages = [weakref.ref(prl.normalize(LARGE[i:]).log_weights.untyped_storage()) for i in range(1, 7)]
+    assert [storage() is not None for storage in storages] == [False] * 3 + [True] * 3
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        torch.Tensor.numpy,
+        torch.Tensor.share_memory_,
+        lambda x: x.resize_(10**6),
+        lambda x: x.untyped_storage().resize_(0),
+    ],
+)
+def test_large_results_can_grow_whatever_was_done_to_earlier_ones(earlier):
+    earlier(prl.normalize(LARGE).log_weights)
+    result = prl.normalize(LARGE).log_weights
+    assert not result.is_shared()
+    close(result.resize_(2, len(LARGE))[0], LARGE.log_softmax(0))
+    assert torch.ones(10**6, out=prl.normalize(LARGE).log_weights).sum() == 10**6
 
 
 def test_large_results_are_ordinary_tensors():

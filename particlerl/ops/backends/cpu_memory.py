@@ -1,31 +1,76 @@
-"""Allocates the CPU kernels' results, which is most of the time of a small call and can be of a large one."""
+"""Allocates the CPU kernels' results, which is most of the time of a small call and can be of a large one.
 
+The C library hands large freed arrays back to the system, so a loop pays for fresh pages at every call, which
+costs several times the op. The storages of the latest large results are therefore remembered, and one that
+nothing else refers to any more holds a later result. They are torch's own, so a result is an ordinary tensor.
+"""
+
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import call
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+from torch import Tensor, UntypedStorage
 
 from particlerl import _cpu  # type: ignore[attr-defined]
+from particlerl.ops.private import empty_on_cpu, storage_users
 
 Maker = Callable[[], Tensor]
 
+LARGE = 1 << 20
+MOST_KEPT = 256 << 20
+"""Bytes in all the remembered storages together."""
+
 _MOST_KEYS = 4096
 _makers: dict[Hashable, list[Maker]] = {}
+_kept: dict[tuple[int, int], UntypedStorage] = {}  # by size and identity, the oldest first
 
 
-def _on_block(shape: torch.Size, dtype: torch.dtype, size: int) -> Tensor:
-    return torch.frombuffer(_cpu.Block(size), dtype=dtype).resize_(shape)
+def _references(storage: UntypedStorage) -> tuple[int, int]:
+    return storage_users(storage), sys.getrefcount(storage)
+
+
+def _unused() -> tuple[int, int]:
+    """The references to a storage that only a container and a variable hold, as in `_storage`."""
+    container = [UntypedStorage(0, device="cpu")]
+    storage = container[0]
+    return _references(storage)
+
+
+_UNUSED = _unused()
+
+
+def _storage(size: int) -> UntypedStorage:
+    """A storage that is not in `_kept`. Taking one out is atomic, so no two threads get the same."""
+    for key in reversed(list(_kept)):  # the newest is the likeliest to be in a cache
+        if key[0] == size and (storage := _kept.get(key)) is not None and _references(storage) == _UNUSED:
+            # A user may have resized it, lent it to NumPy or moved it to shared memory.
+            intact = storage.nbytes() == size and storage.resizable() and not storage.is_shared()
+            if _kept.pop(key, None) is not None and intact:
+                return storage
+    storage, room = None, MOST_KEPT - size
+    for key in reversed(list(_kept)):
+        if (room := room - key[0]) < 0 and size <= MOST_KEPT:
+            _kept.pop(key, None)
+    storage = UntypedStorage(size, device="cpu")
+    _cpu.prefer_huge_pages(storage.data_ptr(), size)
+    return storage
+
+
+def _large(shape: torch.Size, dtype: torch.dtype, size: int) -> Tensor:
+    storage = _storage(size)
+    if size <= MOST_KEPT:
+        _kept[size, id(storage)] = storage
+    return empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape)
 
 
 def maker(like: Tensor) -> Maker:
-    """Makes unfilled tensors like a contiguous one; large ones on the blocks of `csrc/cpu/memory.h`."""
-    if like.nbytes >= _cpu.Block.large:
-        return partial(_on_block, like.shape, like.dtype, like.nbytes)
-    return partial(_empty_strided_cpu, tuple(like.shape), like.stride(), like.dtype)
+    """Makes unfilled tensors like a contiguous one."""
+    if like.nbytes >= LARGE:
+        return partial(_large, like.shape, like.dtype, like.nbytes)
+    return partial(empty_on_cpu, tuple(like.shape), like.stride(), like.dtype)
 
 
 def allocate(
