@@ -33,6 +33,7 @@ using Leaves = std::vector<std::tuple<Address, Address, Index, int>>;
 
 enum Dtype : int { kFloat32, kFloat64, kBfloat16 };
 enum Density : int { kNormal, kBernoulli, kProposal };
+enum Law : int { kBinomial, kPoisson, kGammaLaw };
 struct DensityPlan;
 
 // Whether all values lie in [0, 1), or in [0, 1] if `closed`.
@@ -81,6 +82,12 @@ using EvaluateDensity = void(const DensityPlan& plan, const std::vector<Address>
 
 using Noise = void(bool wide, Index size, Index seed, Address draws, int threads);
 
+// Each parameter is (values, how many consecutive draws share a value). The seeds have equal shares of the
+// draws.
+using Parameters = std::vector<std::pair<Address, Index>>;
+using Sample = void(bool wide, int law, Index size, Address seeds, Index num_seeds,
+                    const Parameters& parameters, Address draws, int threads);
+
 // The fused layers of `beliefs/fused.py`. `narrow` means that activations are bfloat16 rather than float.
 using GruArrays = std::array<Address, 5>;  // gates, recurrent, own, shared, state
 using Gru = void(bool narrow, Index groups, Index count, Index size, const GruArrays& inputs, Address next,
@@ -115,6 +122,7 @@ struct Kernels {
   MomentBackward* moment_backward;
   EvaluateDensity* density;
   Noise* noise;
+  Sample* sample;
   Gru* gru;
   GruBackward* gru_backward;
   Gaussian* gaussian;
@@ -138,6 +146,7 @@ Moment moment;
 MomentBackward moment_backward;
 EvaluateDensity density;
 Noise noise;
+Sample sample;
 Gru gru;
 GruBackward gru_backward;
 Gaussian gaussian;

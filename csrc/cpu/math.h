@@ -96,6 +96,13 @@ PRL_INLINE V log1p_unit(V x) {
   return (s + s) * series<inverse_odd, by_precision<T>(7, 16)>(guarded * guarded);
 }
 
+// log(1 + x) for finite x above -1. The last term restores what rounding 1 + x took from a small x.
+template <class V>
+PRL_INLINE V log1p_finite(V x) {
+  const V sum = 1 + x;
+  return log_normal(sum) + (x - (sum - 1)) * max(2 - sum, V{});
+}
+
 template <class V>
 PRL_INLINE V sigmoid(V x) {
   const V small = exp(min(x, -x));

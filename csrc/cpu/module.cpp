@@ -25,12 +25,8 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<DensityPlan>(module, "DensityPlan")
       .def(py::init<int, bool, bool, const std::vector<DensityLoop::Description>&>());
 
-  py::class_<Block>(module, "Block", py::buffer_protocol())
-      .def(py::init<Index>())
-      .def_readonly_static("large", &Block::kLarge)
-      .def_buffer([](Block& block) {
-        return py::buffer_info(static_cast<std::uint8_t*>(block.data()), block.size());
-      });
+  module.def("prefer_huge_pages",
+             [](Address data, Index bytes) { prefer_huge_pages(at<char>(data), bytes); });
 
   py::list instruction_sets;
   const auto offer = [&](const char* name, const Kernels& kernels) {
@@ -48,6 +44,7 @@ PYBIND11_MODULE(_cpu, module) {
         .def("moment_backward", kernels.moment_backward, no_gil)
         .def("density", kernels.density, no_gil)
         .def("noise", kernels.noise, no_gil)
+        .def("sample", kernels.sample, no_gil)
         .def("gru", kernels.gru, no_gil)
         .def("gru_backward", kernels.gru_backward, no_gil)
         .def("gaussian", kernels.gaussian, no_gil)

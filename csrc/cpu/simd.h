@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -188,6 +189,32 @@ PRL_INLINE int count_at_most(Doubles values, double limit) {
   return __builtin_popcount(_mm256_movemask_pd((__m256d)(values <= limit)));
 #else
   return (values[0] <= limit) + (values[1] <= limit);
+#endif
+}
+
+// Bit i is set where lane i is negative, by its sign bit.
+template <class V>
+PRL_INLINE unsigned negative_lanes(V values) {
+  [[maybe_unused]] constexpr bool kNarrow = sizeof(Lane<V>) == 4;
+#if defined(__AVX512F__)
+  return kNarrow ? _mm512_movepi32_mask((__m512i)values) : _mm512_movepi64_mask((__m512i)values);
+#elif defined(PRL_X86_OP)
+  return kNarrow ? PRL_X86_OP(movemask_ps)((Floats)values) : PRL_X86_OP(movemask_pd)((Doubles)values);
+#else
+  unsigned lanes = 0;
+  for (int i = 0; i < kLanes<Lane<V>>; ++i) lanes |= unsigned(std::signbit(values[i])) << i;
+  return lanes;
+#endif
+}
+
+// Stores the lanes whose bits are set side by side, and may write a whole vector.
+template <class T>
+PRL_INLINE void store_packed(T* to, Vector<T> values, unsigned lanes) {
+#if defined(__AVX512F__)
+  store(to, (Vector<T>)(sizeof(T) == 4 ? _mm512_maskz_compress_epi32(lanes, (__m512i)values)
+                                       : _mm512_maskz_compress_epi64(lanes, (__m512i)values)));
+#else
+  for (int i = 0; i < kLanes<T>; to += lanes >> i++ & 1) *to = values[i];
 #endif
 }
 

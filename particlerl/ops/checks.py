@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from particlerl.ops.private import pytree
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -77,6 +79,62 @@ def generator_option(generator: Any) -> dict[str, Any]:
         kind = type(generator)
         raise TypeError(f"generator must be a torch.Generator, not {kind.__module__}.{kind.__name__}")
     return {"generator": generator}
+
+
+def as_parameters(
+    names: Sequence[str], values: Sequence[Any], shape: Sequence[int] | None
+) -> Sequence[Tensor]:
+    """Real tensors or numbers as tensors of one shape, which is `shape` if given. See `as_real`."""
+    tensors = as_real(names, values)
+    try:
+        if shape is not None:
+            return [x if x.shape == shape else x.expand(shape) for x in tensors]
+        if len(tensors) == 1 or all([x.shape == tensors[0].shape for x in tensors]):
+            return tensors
+        return torch.broadcast_tensors(*tensors)
+    except RuntimeError:
+        shapes = ", ".join([f"{name} {list(x.shape)}" for name, x in zip(names, tensors, strict=True)])
+        target = "together" if shape is None else f"to shape {list(shape)}"
+        raise ValueError(f"cannot broadcast {shapes} {target}") from None
+
+
+def as_real(
+    names: Sequence[str], values: Sequence[Any], dtype: torch.dtype = torch.float32
+) -> Sequence[Tensor]:
+    """Real tensors or numbers as tensors on one device, all of `dtype` or all float64.
+
+    Float64 is for a tensor that has it, and for whole numbers that float32 might round: a tensor of 32-bit or
+    64-bit integers, or an `int` beyond 2^24. Numbers alone get torch's default device and dtype.
+    """
+    first, ready = None, dtype is torch.float32
+    for index, value in enumerate(values):
+        if not isinstance(value, Tensor):
+            if not isinstance(value, (float, int, Real)):
+                raise TypeError(f"{names[index]} must be a tensor or a number, not {type(value).__name__}")
+            ready, wide = False, isinstance(value, (int, Integral)) and abs(int(value)) > 2**24
+        else:
+            if first is None:
+                first = index
+            else:
+                check_device(names[index], value, names[first], values[first])
+            if value.dtype is torch.float32:
+                continue
+            if value.is_complex():
+                raise TypeError(f"{names[index]} must be real, not {value.dtype}")
+            ready, wide = False, value.dtype.itemsize >= 4
+        if wide:
+            dtype = torch.float64
+    if ready:
+        return values
+    device = None if first is None else values[first].device
+    if first is None:
+        dtype = torch.promote_types(dtype, torch.get_default_dtype())
+    return [
+        (x if x.dtype is dtype else x.to(dtype))
+        if isinstance(x, Tensor)
+        else torch.full((), x, dtype=dtype, device=device)
+        for x in values
+    ]
 
 
 def check_particles(

@@ -18,6 +18,9 @@ OPERANDS = {
 }
 """The arguments of each kind of density."""
 
+LAWS = {"binomial": ("count", "probability"), "poisson": ("rate",), "gamma": ("concentration",)}
+"""The parameters of each law that `sample` draws from."""
+
 
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
     """float64 if any tensor has it, otherwise float32."""
@@ -180,3 +183,13 @@ def moment_backward(
 ) -> tuple[Tensor, ...]:
     """The gradient of the log-weights, then if asked for of the values. `grad` is that of the last moment."""
     return tuple([mean.new_empty(*x.shape) for x in (log_weights, values)[: 1 + of_values]])
+
+
+def sample(law: str, seeds: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+    """A draw for each element of the parameters, which have one shape. That of `seeds` is a prefix of it."""
+    return (_empty(parameters[0].shape, compute_dtype(*parameters), parameters[0]),)
+
+
+def gamma_backward(concentration: Tensor, draws: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    """The gradient of the concentration."""
+    return (_empty(draws.shape, draws.dtype, draws),)

@@ -20,7 +20,8 @@ except ImportError as error:
 
 from particlerl.ops import layout, outputs
 from particlerl.ops.backends.cpu_memory import Maker, allocate, maker
-from particlerl.ops.backends.pointers import addresses, dense, optional, parts, readable
+from particlerl.ops.backends.pointers import addresses, dense, optional, parts, readable, repeated
+from particlerl.ops.backends.reference_sample import gamma_backward  # noqa: F401
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
 
 INSTRUCTION_SETS: tuple[str, ...] = tuple(_cpu.instruction_sets)
@@ -35,6 +36,7 @@ kernels = getattr(_cpu, INSTRUCTION_SET)
 _METHOD_CODES = {method: code for code, method in enumerate(METHODS)}
 _DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2}  # `Dtype` in csrc/cpu/kernels.h
 _KIND_CODES = {kind: code for code, kind in enumerate(outputs.OPERANDS)}  # `Density` there
+_LAW_CODES = {law: code for code, law in enumerate(outputs.LAWS)}  # `Law` there
 _FLOAT, _DOUBLE = torch.float32, torch.float64
 _view: Any = (c_char * 0).from_buffer  # the quickest way to an array's address
 _SUMMED_AS = {  # the dtype in which a gradient is summed, and the bytes of a real number in it
@@ -361,4 +363,22 @@ def moment_backward(
     inputs, key = (log_weights, values, mean, variance, grad), (log_weights.ndim, values.shape, mean.dtype)
     results = allocate(outputs.moment_backward, (*inputs, of_values), *key, of_values)
     _run_moment(kernels.moment_backward, inputs, results)
+    return results
+
+
+def sample(law: str, seeds: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+    dtype = outputs.compute_dtype(*parameters)
+    results = (draws,) = allocate(outputs.sample, (law, seeds, *parameters), parameters[0].shape, dtype)
+    if size := draws.numel():
+        seeds, alive = dense(seeds, torch.int64), [repeated(parameter, dtype) for parameter in parameters]
+        kernels.sample(
+            dtype is _DOUBLE,
+            _LAW_CODES[law],
+            size,
+            seeds.data_ptr(),
+            seeds.numel(),
+            [(values.data_ptr(), run) for values, run in alive],
+            draws.data_ptr(),
+            get_num_threads(),
+        )
     return results

@@ -24,7 +24,18 @@ def plain(tensor: Tensor) -> Tensor:
 
 def readable(operands: Iterable[Tensor]) -> tuple[Tensor, ...]:
     """For the densities, which take any strides, but not torch's lazy negations and zeros."""
-    return tuple([plain(x) if x.is_neg() or x._is_zerotensor() else x for x in operands])
+    return tuple([plain(x) if x.is_neg() or not x.data_ptr() else x for x in operands])
+
+
+def repeated(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """The dense tensor less the last axes along which it is expanded, and how many elements those hold."""
+    if tensor.is_contiguous():
+        return dense(tensor, dtype), 1
+    shape, strides, axis, run = tensor.shape, tensor.stride(), tensor.ndim, 1
+    while axis and (strides[axis - 1] == 0 or shape[axis - 1] == 1):
+        axis -= 1
+        run *= shape[axis]
+    return dense(tensor.as_strided(shape[:axis], strides[:axis]), dtype), run
 
 
 def optional(tensor: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, int]:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from particlerl.ops import outputs
+from particlerl.ops.backends.reference_sample import gamma_backward, keys, sample, to_uniform  # noqa: F401
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, bad_index_error, bad_row_error
+from particlerl.ops.private import base_of
 from particlerl.ops.require import require
 
 INF = math.inf
@@ -31,7 +33,7 @@ def _sum(values: Tensor, axes: Sequence[int] = (-1,)) -> Tensor:
 def _results(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Fresh contiguous tensors, as `outputs` promises."""
     return tuple(
-        x if x._base is None and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
+        x if base_of(x) is x and x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
         for x in tensors
     )
 
@@ -76,19 +78,8 @@ def normalize_backward(
 
 
 def _stream(seeds: Tensor, batch: torch.Size, num_samples: int) -> Tensor:
-    """M + 1 uniforms for each row, from SplitMix64 as in `csrc/common/random.h`."""
-
-    def scramble(bits: Tensor, shift: int) -> Tensor:
-        return bits ^ (bits >> shift) & (2 ** (64 - shift) - 1)
-
-    per_seed = math.prod(batch[seeds.ndim :]) * (num_samples + 1)
-    bits = seeds[..., None] + torch.arange(1, per_seed + 1, device=seeds.device) * (
-        0x9E3779B97F4A7C15 - 2**64
-    )
-    bits = scramble(bits, 30) * (0xBF58476D1CE4E5B9 - 2**64)
-    bits = scramble(bits, 27) * (0x94D049BB133111EB - 2**64)
-    mantissa = (scramble(bits, 31) >> 12) & (2**52 - 1)
-    return (mantissa.double() * 2.0**-52).view(*batch, num_samples + 1)
+    """M + 1 uniforms for each row."""
+    return to_uniform(keys(seeds, (*batch, num_samples + 1)))
 
 
 def _cdf(weights: Tensor, span: float) -> Tensor:
@@ -304,9 +295,9 @@ def _bernoulli_backward(value: Tensor, logits: Tensor, grad: Tensor) -> tuple[Te
 def _proposal(
     q_mean: Tensor, q_std: Tensor, p_mean: Tensor, p_std: Tensor, noise: Tensor
 ) -> tuple[Tensor, ...]:
-    sample = q_mean + q_std * noise
-    log_ratio = 0.5 * (noise * noise - ((sample - p_mean) / p_std) ** 2) + (q_std / p_std).log()
-    return log_ratio.where((q_std > 0) & (p_std > 0), math.nan), sample
+    drawn = q_mean + q_std * noise
+    log_ratio = 0.5 * (noise * noise - ((drawn - p_mean) / p_std) ** 2) + (q_std / p_std).log()
+    return log_ratio.where((q_std > 0) & (p_std > 0), math.nan), drawn
 
 
 def _proposal_backward(
