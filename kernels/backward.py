@@ -95,7 +95,8 @@ def backward_rows(
     rows: tl.tensor,
     count: tl.tensor,
     num_samples: tl.tensor,
-    WIDTHS: tl.constexpr,
+    divisors: tl.tuple,
+    VECTORS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -115,9 +116,9 @@ def backward_rows(
                 1, normalized.dtype,
             )  # fmt: skip
         _write_gradients(grads, row, live, offsets, mask, normalized, upstream, row_sum(upstream), True)
-    if WIDTHS is not None:
-        item = program - groups
-        gather.sum_leaves(ancestors, sources, targets, item, rows, count, num_samples, WIDTHS, BLOCK)
+    if VECTORS is not None:
+        item, lines = program - groups, rows.to(tl.int64) * count
+        gather.sum_leaves(ancestors, sources, targets, item, lines, num_samples, divisors, VECTORS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -156,6 +157,27 @@ def _long_rows(grads: Gradients, rows: int, count: int) -> None:
     launch(backward_tiles, (rows * tiles,), tile, like, grads, None, row_sums, tiles, count, tile)
 
 
+def _short_rows(
+    grads: Gradients | None,
+    like: Tensor,
+    rows: int,
+    count: int,
+    ancestors: Tensor | None,
+    sources: Leaves,
+    targets: Leaves,
+) -> None:
+    shape = (0, 0) if grads is None else row_block(rows, count)
+    groups, block = 0 if grads is None else ceil_div(rows, shape[0]), SIZES.block // 4
+    widths = [target.numel() // (rows * count) for target in targets]
+    programs = groups + sum([ceil_div(target.numel(), block) for target in targets])
+    num_samples = 0 if ancestors is None else ancestors.shape[-1]
+    launch(
+        backward_rows, (programs,), shape[0] * shape[1], like,
+        grads, ancestors, sources, targets, groups, rows, count, num_samples,
+        *(gather.describe(targets, widths, count) if targets else (None, None)), *shape, block,
+    )  # fmt: skip
+
+
 def run(
     grads: Gradients | None,
     count: int,
@@ -191,12 +213,9 @@ def run(
     if is_long:
         assert grads is not None
         return _long_rows(grads, rows, count)
-    shape = (0, 0) if grads is None else row_block(rows, count)
-    groups, block = 0 if grads is None else ceil_div(rows, shape[0]), SIZES.block // 4
-    widths = tuple([target.numel() // (rows * count) for target in targets])
-    programs = groups + sum([gather.count_blocks(rows * count, width, block) for width in widths])
-    launch(
-        backward_rows, (programs,), shape[0] * shape[1], like,
-        grads, ancestors, sources or None, targets or None, groups, rows, count, num_samples,
-        widths or None, *shape, block,
-    )  # fmt: skip
+    while True:
+        leaves = sources[: gather.MOST_LEAVES], targets[: gather.MOST_LEAVES]
+        _short_rows(grads, like, rows, count, ancestors, *leaves)
+        grads, sources, targets = None, sources[gather.MOST_LEAVES :], targets[gather.MOST_LEAVES :]
+        if not targets:
+            return

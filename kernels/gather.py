@@ -1,8 +1,11 @@
 """Copies particles from their ancestors, and sums the gradients back in a fixed order, with no atomics.
 
-A leaf is a matrix with a line for each particle. Its width is a compile-time constant, so that loads are as
-wide as its alignment allows.
+A leaf is a matrix with a line for each particle. Its width is known only at run time, so that a state which
+grows compiles few kernels. It is cut into words: vectors of 16 bytes where the width allows, or elements.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -13,29 +16,42 @@ from particlerl.kernels.launch import DTYPES, SIZES, ceil_div, launch, load, pow
 from particlerl.ops.outputs import compute_dtype
 
 BAD_INDEX = tl.constexpr("ancestors: index out of bounds")
+MOST_LEAVES = 8
+"""In one launch. A kernel is compiled for each number of leaves."""
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 Leaves = tuple[Tensor, ...]
 
 
-@triton.constexpr_function
-def _columns(width: int, block: int) -> int:
-    return min(1 << (width - 1).bit_length(), block)
+def _divisor(value: int) -> tuple[int, int] | None:
+    """What `_divide` takes. Both numbers are odd, since Triton compiles again for a multiple of 16."""
+    return None if value == 1 else (2 * value + 1, (2**63 // value - 1) | 1)
 
 
 @triton.jit
-def _block(item: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """The lines `[n, 1]` and columns `[1, BLOCK / n]` of a matrix's `item`-th block."""
-    COLUMNS: tl.constexpr = _columns(WIDTH, BLOCK)
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    lines = item // ACROSS * (BLOCK // COLUMNS) + tl.arange(0, BLOCK // COLUMNS)[:, None]
-    return lines, item % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+def _value(divisor: tl.tuple) -> tl.tensor:
+    return tl.full([], 1, tl.int64) if divisor is None else (divisor[0] >> 1).to(tl.int64)
 
 
 @triton.jit
-def _blocks(lines: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    COLUMNS: tl.constexpr = _columns(WIDTH, BLOCK)
-    return (lines + (BLOCK // COLUMNS - 1)) // (BLOCK // COLUMNS) * ((WIDTH + COLUMNS - 1) // COLUMNS)
+def _divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+    """The quotient and remainder of an int64, by multiplying. A GPU's own division is a branch and a call."""
+    if divisor is None:
+        quotient, remainder = index, tl.zeros_like(index)
+    else:
+        quotient = tl.umulhi(index.to(tl.uint64), divisor[1].to(tl.uint64) << 1).to(tl.int64)
+        remainder = index - quotient * _value(divisor)
+        too_low = remainder >= _value(divisor)  # by at most 1
+        quotient, remainder = quotient + too_low, tl.where(too_low, remainder - _value(divisor), remainder)
+    return quotient, remainder
+
+
+def describe(leaves: Leaves, widths: Sequence[int], per_row: int) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """Divisors for the words in each leaf's line, then for the lines in a row; and the elements in a word."""
+    vectors = [16 // leaf.element_size() for leaf in leaves]
+    vectors = [1 if width % vector else vector for width, vector in zip(widths, vectors, strict=True)]
+    words = [width // vector for width, vector in zip(widths, vectors, strict=True)]
+    return tuple(map(_divisor, [*words, per_row])), tuple(vectors)
 
 
 @triton.jit
@@ -45,40 +61,42 @@ def copy_leaves(
     targets: tl.tuple,
     slots: tl.tuple,
     count: tl.tensor,
-    num_samples: tl.tensor,
+    divisors: tl.tuple,
+    VECTORS: tl.constexpr,
     AXIS: tl.constexpr,
-    WIDTHS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Fills a range of `slots`, counted across rows. The programs along `AXIS` take turns."""
     for leaf in tl.static_range(len(sources)):
-        item = tl.program_id(AXIS).to(tl.int64)
-        while item < _blocks(slots[1] - slots[0], WIDTHS[leaf], BLOCK):
-            slot, column = _block(item, WIDTHS[leaf], BLOCK)
-            slot += slots[0]
-            ancestor = tl.load(ancestors + slot, slot < slots[1], 0)
-            valid = (ancestor >= 0) & (ancestor < count)
-            require(valid | (slot >= slots[1]), BAD_INDEX)
-            mask = valid & (slot < slots[1]) & (column < WIDTHS[leaf])
-            line = slot // num_samples * count + ancestor
-            values = tl.load(sources[leaf] + line * WIDTHS[leaf] + column, mask)
-            tl.store(targets[leaf] + slot * WIDTHS[leaf] + column, values, mask)
-            item += tl.num_programs(AXIS)
+        words = _value(divisors[leaf])
+        first = slots[0] * words + tl.program_id(AXIS).to(tl.int64) * (BLOCK // VECTORS[leaf])
+        while first < slots[1] * words:
+            word = first + tl.arange(0, BLOCK // VECTORS[leaf])[:, None]
+            element = tl.arange(0, VECTORS[leaf])[None, :]
+            live = word < slots[1] * words
+            slot, column = _divide(word, divisors[leaf])
+            ancestor = tl.load(ancestors + slot, live, 0)
+            valid = ancestor.to(tl.uint64) < tl.cast(count, tl.uint64)
+            require(valid | ~live, BAD_INDEX)
+            line = _divide(slot, divisors[len(sources)])[0] * count + ancestor
+            values = tl.load(sources[leaf] + (line * words + column) * VECTORS[leaf] + element, live & valid)
+            tl.store(targets[leaf] + word * VECTORS[leaf] + element, values, live & valid)
+            first += tl.num_programs(AXIS).to(tl.int64) * (BLOCK // VECTORS[leaf])
 
 
-@triton.jit(do_not_specialize=["slots", "count", "num_samples"])
+@triton.jit(do_not_specialize=["slots", "count"])
 def gather_blocks(
     ancestors: tl.tensor,
     sources: tl.tuple,
     targets: tl.tuple,
     slots: tl.tensor,
     count: tl.tensor,
-    num_samples: tl.tensor,
-    WIDTHS: tl.constexpr,
+    divisors: tl.tuple,
+    VECTORS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     whole = (tl.zeros([], tl.int64), slots.to(tl.int64))
-    copy_leaves(ancestors, sources, targets, whole, count, num_samples, 0, WIDTHS, BLOCK)
+    copy_leaves(ancestors, sources, targets, whole, count, divisors, VECTORS, 0, BLOCK)
 
 
 def as_words(tensor: Tensor) -> Tensor:
@@ -86,24 +104,32 @@ def as_words(tensor: Tensor) -> Tensor:
     return tensor.view(_WORDS[tensor.element_size()])
 
 
-def plain_leaves(sources: Leaves, targets: Leaves, lines: int) -> tuple[Leaves, Leaves, tuple[int, ...]]:
-    """The leaves that have elements, in dtypes that Triton can copy, and their widths."""
+def copyable(sources: Leaves, targets: Leaves) -> tuple[Leaves, Leaves]:
+    """The leaves that have elements, in dtypes that Triton can copy."""
+    if all([x.dtype in DTYPES and x.numel() for x in targets]):
+        return sources, targets
     pairs = [
         pair if pair[0].dtype in DTYPES else [as_words(x.view(-1)) for x in pair]
         for pair in zip(sources, targets, strict=True)
         if pair[1].numel()
     ]
-    targets = tuple([target for _, target in pairs])
-    return tuple([source for source, _ in pairs]), targets, tuple([x.numel() // lines for x in targets])
+    return tuple([source for source, _ in pairs]), tuple([target for _, target in pairs])
 
 
-def forward(ancestors: Tensor, sources: Leaves, targets: Leaves) -> None:
-    """Fills `targets` with the offspring of `sources`, in one launch."""
-    slots, count = ancestors.numel(), sources[0].shape[ancestors.ndim - 1]
-    sources, targets, widths = plain_leaves(sources, targets, slots)
-    programs = ceil_div(slots * max(widths, default=0), SIZES.block)
-    sizes = slots, count, ancestors.shape[-1], widths, SIZES.block
-    launch(gather_blocks, (programs,), SIZES.block, ancestors, ancestors, sources, targets, *sizes)
+def forward(ancestors: Tensor, count: int, sources: Leaves, targets: Leaves) -> None:
+    """Fills `targets` with the offspring of `sources`, which are `copyable`."""
+    slots = ancestors.numel()
+    for first in range(0, len(sources), MOST_LEAVES):
+        leaves = sources[first : first + MOST_LEAVES], targets[first : first + MOST_LEAVES]
+        widths = [target.numel() // slots for target in leaves[1]]
+        sizes = slots, count, *describe(leaves[1], widths, ancestors.shape[-1]), SIZES.block
+        grid = (ceil_div(slots * max(widths), SIZES.block),)
+        launch(gather_blocks, grid, SIZES.block, ancestors, ancestors, *leaves, *sizes)
+
+
+def _columns(width: int, choices: tuple[int, ...]) -> int:
+    """How many columns a block has: the most of `choices` that the width more than half fills."""
+    return max([choice for choice in choices if choice < 2 * width and choice <= SIZES.block // 4])
 
 
 @triton.jit(do_not_specialize=["lines", "per_row", "count"])
@@ -143,8 +169,8 @@ def in_place(
     stride: int,
     width: int,
 ) -> None:
-    """Copies into the vacant slots of `view`. Its width varies at run time, as a growing cache's does."""
-    lines, columns = ancestors.numel() * per_row, min(power_of_two(width), SIZES.block)
+    """Copies into the vacant slots of `view`."""
+    lines, columns = ancestors.numel() * per_row, _columns(width, (1, 8, 64, 512))
     rows = SIZES.block // columns
     sizes, strides = zip((1, 0), *axes, strict=True)
     grid = (ceil_div(lines, rows) * ceil_div(width, columns),)
@@ -159,7 +185,7 @@ def sum_offspring(
     particle: tl.tensor,
     mask: tl.tensor,
     num_samples: tl.tensor,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Each particle looks at all its row's slots. `grads` and `ancestors` point to the rows' first slots."""
@@ -169,7 +195,7 @@ def sum_offspring(
         for i in tl.static_range(4):  # independent loads hide each other's latency
             ancestor = tl.load(ancestors + tl.minimum(first + i, num_samples - 1))
             own = mask & (ancestor == particle) & (first + i < num_samples)
-            total += load(grads + (first + i).to(tl.int64) * WIDTH, own, 0.0, DTYPE)
+            total += load(grads + (first + i).to(tl.int64) * width, own, 0.0, DTYPE)
         first += 4
     return total
 
@@ -180,32 +206,30 @@ def sum_leaves(
     grads: tl.tuple,
     targets: tl.tuple,
     item: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
+    lines: tl.tensor,
     num_samples: tl.tensor,
-    WIDTHS: tl.constexpr,
+    divisors: tl.tuple,
+    VECTORS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Fills block `item` of the targets laid one after another, for rows with few slots."""
-    lines = rows.to(tl.int64) * count
     for leaf in tl.static_range(len(grads)):
-        blocks = _blocks(lines, WIDTHS[leaf], BLOCK)
+        words = _value(divisors[leaf])
+        blocks = (lines * words * VECTORS[leaf] + (BLOCK - 1)) // BLOCK
         if (item >= 0) & (item < blocks):
-            line, column = _block(item, WIDTHS[leaf], BLOCK)
-            mask = (line < lines) & (column < WIDTHS[leaf])
-            slot = tl.minimum(line // count, rows - 1) * num_samples
+            word = item * (BLOCK // VECTORS[leaf]) + tl.arange(0, BLOCK // VECTORS[leaf])[:, None]
+            element = tl.arange(0, VECTORS[leaf])[None, :]
+            mask = tl.broadcast_to(word < lines * words, [BLOCK // VECTORS[leaf], VECTORS[leaf]])
+            line, column = _divide(tl.minimum(word, lines * words - 1), divisors[leaf])
+            row, particle = _divide(line, divisors[len(grads)])
+            slot = row * num_samples
             total = sum_offspring(
-                grads[leaf] + slot * WIDTHS[leaf] + column, ancestors + slot, line % count, mask, num_samples,
-                WIDTHS[leaf], tl.float64 if targets[leaf].dtype.element_ty == tl.float64 else tl.float32,
+                grads[leaf] + (slot * words + column) * VECTORS[leaf] + element, ancestors + slot,
+                particle, mask, num_samples, words * VECTORS[leaf],
+                tl.float64 if targets[leaf].dtype.element_ty == tl.float64 else tl.float32,
             )  # fmt: skip
-            store(targets[leaf] + line * WIDTHS[leaf] + column, total, mask)
+            store(targets[leaf] + word * VECTORS[leaf] + element, total, mask)
         item -= blocks
-
-
-def count_blocks(lines: int, width: int, block: int) -> int:
-    """How many blocks cover a matrix."""
-    columns = min(power_of_two(width), block)
-    return ceil_div(lines, block // columns) * ceil_div(width, columns)
 
 
 def has_few_slots(num_samples: int, elements: int) -> bool:
@@ -229,15 +253,15 @@ def sum_tiles(
     count: tl.tensor,
     num_samples: tl.tensor,
     tiles: tl.tensor,
+    width: tl.tensor,
     ADD: tl.constexpr,
-    WIDTH: tl.constexpr,
     LINES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Sums the runs of equal keys in a tile. Its last run may go on, so that is left for the next level."""
-    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    tile = (tl.program_id(0) // ACROSS).to(tl.int64)
-    column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    across = (width + COLUMNS - 1) // COLUMNS
+    tile = (tl.program_id(0) // across).to(tl.int64)
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     row = tile // tiles
     lane = tl.arange(0, LINES)[:, None]
     slot = tile % tiles * LINES + lane
@@ -249,14 +273,14 @@ def sum_tiles(
     ends = key != tl.load(keys + at + 1, live & ~is_last, -1)
     if order is not None:
         at = row * num_samples + tl.load(order + at, live, 0)
-    mask = live & (column < WIDTH)
-    values = load(grad + at * WIDTH + column, mask, 0.0, target.dtype.element_ty)
+    mask = live & (column < width)
+    values = load(grad + at * width + column, mask, 0.0, target.dtype.element_ty)
     _, sums = tl.associative_scan((tl.broadcast_to(starts, [LINES, COLUMNS]), values), 0, _add_within_run)
     if last_keys is not None:
-        tl.store(last_keys + tile + 0 * lane, key, live & is_last & (tl.program_id(0) % ACROSS == 0))
-        tl.store(last_sums + (tile + 0 * lane) * WIDTH + column, sums, mask & is_last)
+        tl.store(last_keys + tile + 0 * lane, key, live & is_last & (tl.program_id(0) % across == 0))
+        tl.store(last_sums + (tile + 0 * lane) * width + column, sums, mask & is_last)
         ends &= ~is_last
-    pointers = target + (row * count + key) * WIDTH + column
+    pointers = target + (row * count + key) * width + column
     if ADD:
         sums += tl.load(pointers, mask & ends, 0.0)
     tl.store(pointers, sums, mask & ends)
@@ -265,7 +289,7 @@ def sum_tiles(
 def _sum_runs(keys: Tensor, order: Tensor | None, grad: Tensor, target: Tensor, count: int) -> None:
     rows, num_samples = keys.numel() // keys.shape[-1], keys.shape[-1]
     width = target.numel() // (rows * count)
-    columns = min(power_of_two(width), 32, SIZES.block // 4)
+    columns = _columns(width, (1, 4, 32))
     lines = min(SIZES.block // columns, max(power_of_two(num_samples), 128))
     dtype = compute_dtype(grad)
     sums = target.zero_() if target.dtype is dtype else torch.zeros_like(target, dtype=dtype)
@@ -277,7 +301,7 @@ def _sum_runs(keys: Tensor, order: Tensor | None, grad: Tensor, target: Tensor, 
         launch(
             sum_tiles, (rows * tiles * ceil_div(width, columns),), lines * columns, keys,
             keys, order, grad, sums, last_keys, last_sums, count, num_samples, tiles,
-            adds, width, lines, columns,
+            width, adds, lines, columns,
         )  # fmt: skip
         if last_keys is None or last_sums is None:
             break

@@ -90,8 +90,8 @@ def summarize(
     live: tl.tensor,
     sums: tl.tuple,
     threshold: tl.tensor,
+    equal_log_weight: tl.tensor,
     count: tl.tensor,
-    num_samples: tl.tensor,
     CHECK: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
@@ -107,8 +107,9 @@ def summarize(
     if CHECK:
         require(resampled | ~live, BAD_ROW)
     if arrays.ess is not None:
-        wide = total.to(tl.float64)
-        ess = tl.where(total == 0, 0.0, wide * wide / squares)
+        # Equal weights must give exactly K, and Triton's `/` on float32 is approximate.
+        ess = tl.div_rn(total * total, squares) if total.dtype == tl.float32 else total * total / squares
+        ess = tl.where(total == 0, 0.0, ess)
         ess = tl.where(ess > count, count, ess).to(DTYPE)
         if arrays.resampled is not None:
             if arrays.increments is None:
@@ -123,7 +124,7 @@ def summarize(
                 require((fraction >= 0) & (fraction <= 1), BAD_THRESHOLD)
             resampled &= ess < tl.where(fraction == 1, INF, fraction * count)
             tl.store(arrays.resampled + row, resampled, live)
-            fill = tl.where(resampled, (0 - tl.log(tl.cast(num_samples, tl.float64))).to(DTYPE), log_total)
+            fill = tl.where(resampled, tl.full([], equal_log_weight, tl.float64).to(DTYPE), log_total)
         store(arrays.log_sum + row, log_sum, live)
         store(arrays.ess + row, ess, live)
     return log_total, resampled, fill

@@ -22,7 +22,11 @@ __global__ void __launch_bounds__(kThreads)
   assert(valid && "ancestors: index out of bounds");
 }
 
+__global__ void nothing(int) {}
+
 }  // namespace
+
+void probe(Stream stream) { launch(nothing, 1, 1, 32, stream, 0); }
 
 void gather(Index rows, Index count, Index num_samples, const Index* ancestors, const Leaf* begin,
             const Leaf* end, Stream stream) {

@@ -1,7 +1,7 @@
 // Copies particles in the widest words that their size and addresses allow.
 #pragma once
 
-#include "common/index.h"
+#include "cuda/index.h"
 #include "cuda/launch.cuh"
 
 namespace prl::gpu {

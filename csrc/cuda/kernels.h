@@ -55,11 +55,14 @@ inline Index row_size(Index count, Index num_samples, Method method) {
 // For rows up to `kLongestRow`. Returns how many of the leaves it has gathered.
 int step_rows(const Job& job, const std::vector<Leaf>& leaves, Stream stream);
 
-// For longer rows, which need a workspace of so many doubles.
+// For longer rows, which need a workspace of so many 4-byte words.
 void step_tiles(const Job& job, Stream stream);
 Index workspace_size(Index rows, Index count, Index num_samples, Method method);
 
 void gather(Index rows, Index count, Index num_samples, const Index* ancestors, const Leaf* begin,
             const Leaf* end, Stream stream);
+
+// Launches a kernel that does nothing. It throws if the driver or the GPU cannot run this module.
+void probe(Stream stream);
 
 }  // namespace prl::gpu

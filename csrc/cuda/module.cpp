@@ -87,4 +87,5 @@ PYBIND11_MODULE(_cuda, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> no_gil;
   module.def("step", gpu::call_step, no_gil);
   module.def("gather", gpu::call_gather, no_gil);
+  module.def("probe", [](int device, gpu::Address stream) { gpu::probe({device, gpu::at(stream)}); }, no_gil);
 }

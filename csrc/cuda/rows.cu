@@ -1,18 +1,17 @@
-// Short rows: a warp or a block for each, and the whole of `step` in one launch.
+// Short rows: a team for each, and the whole of `step` in one launch.
 #include "cuda/gather.cuh"
 #include "cuda/normalize.cuh"
-#include "cuda/resample.cuh"
+#include "cuda/probes.cuh"
+#include "cuda/runs.cuh"
 
 namespace prl::gpu {
 namespace {
 
+// The methods without strata search the keys, and then write the ancestors over them.
 template <class Team>
-struct Shared {
-  union {
-    Keys<int, Team> offspring;
-    Keys<double, Team> positions;
-  };
-  std::uint16_t ancestors[Team::kSize];
+union Shared {
+  Window<Team, Team::kItems> ancestors;
+  std::uint64_t keys[Team::kSize];
 };
 
 // Calls body(slot) for the slots below `end`, with neighbouring threads on neighbouring slots.
@@ -22,44 +21,50 @@ PRL_DEVICE void for_slots(Index end, Body body) {
   for (int slot = Team::rank(); slot < int(end); slot += Team::kThreads) body(slot);
 }
 
-// Fills `shared.ancestors`, with no barrier after.
+// Fills `shared.ancestors`, and ends with a barrier.
 template <class Team, class T>
 PRL_DEVICE void resample_row(const Job& job, const Uniforms& uniforms, const T (&weights)[Team::kItems],
-                             double total, Shared<Team>& shared) {
+                             float sum, Shared<Team>& shared) {
   constexpr int kItems = Team::kItems;
-  const bool in_slots = job.method != kMultinomial && job.method != kMultinomialSorted;
-  double positions[kItems];
-  const double lower = lay_out<Team>(weights, total, 0, in_slots ? job.num_samples : 1, positions);
-  int certain = 0;
-  if (job.method == kResidual) {
-    double copies[kItems], remainders[kItems];
-    split(lower, positions, copies, remainders);
-    int own = 0, ends[kItems];
+  Position span;
+  auto keys = scan_weights<Team>(weights, sum, span);
+  int found[kItems] = {};
+  Slot certain = 0;
+  if (job.method != kMultinomial && job.method != kMultinomialSorted) {
+    keys = keys.map(FixedStretch(span, to_position(job.num_samples)));
+    shared.ancestors.fill(
+        job.method == kSystematic   ? keys.map([&](Position x) { return uniforms.offspring(x); })
+        : job.method == kStratified ? keys.map([&](Position x) { return uniforms.offspring<true>(x); })
+                                    : take_copies<Team>(keys, 0, certain),
+        0);
+    if (job.method != kResidual) return;
+    span = to_position(job.num_samples - certain);
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) ends[i] = own += int(copies[i]);
-    const int before = Team::sum_before(own, certain);
-    shared.offspring.share([&](int i) { return before + ends[i]; });
-    for_slots<Team>(certain, [&](int slot) { shared.ancestors[slot] = shared.offspring.search(slot); });
-    // The barriers in here keep the positions from overwriting the offspring too early.
-    lay_out<Team>(remainders, Team::sum(remainders), 0, 1, positions);
-  } else if (in_slots) {
-    shared.offspring.share([&](int i) { return uniforms.offspring(positions[i]); });
-    for_slots<Team>(job.num_samples,
-                    [&](int slot) { shared.ancestors[slot] = shared.offspring.search(slot); });
-    return;
+    for (int i = 0; i < kItems; ++i) found[i] = shared.ancestors.particles[Team::first_item() + i];
+    Team::sync();
   }
-  shared.positions.share([&](int i) { return positions[i]; });
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) shared.keys[Team::first_item() + i] = keys.upper[i];
+  Team::sync();
+
+  Intervals<Position, kItems> sorted;
   if (job.has_spacings()) {
-    double probes[kItems];
-    sorted_probes<Team>(job, uniforms, 0, 0, 1, probes);
-#pragma unroll
-    for (int i = 0; i < kItems; ++i)
-      shared.ancestors[Team::first_item() + i] = shared.positions.search(probes[i]);
-  } else {
-    for_slots<Team>(job.num_samples, [&](int slot) {
-      if (slot >= certain) shared.ancestors[slot] = shared.positions.search(uniforms(slot));
-    });
+    float gaps[kItems];
+    uniforms.spacings<Team>(0, gaps);
+    sorted = lay_out<Team>(gaps, Team::sum(gaps), 0, span);
   }
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    const Slot slot = Team::first_item() + i;
+    if (slot < certain || slot >= Slot(job.num_samples)) continue;
+    const Position probe =
+        job.has_spacings() ? lesser(sorted.upper[i], span - 1) : __umul64hi(uniforms(slot), span);
+    found[i] = first_above<Team::kSize>(shared.keys, probe);
+  }
+  Team::sync();
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) shared.ancestors.particles[Team::first_item() + i] = found[i];
+  Team::sync();
 }
 
 // Blocks along y repeat the arithmetic to share the copying, and the first writes the other results.
@@ -69,22 +74,21 @@ __global__ void __launch_bounds__(Team::kBlock)
   __shared__ Shared<Team> all[Team::kPerBlock];
   Shared<Team>& shared = all[Team::number()];
   const Index row = Index{blockIdx.x} * Team::kPerBlock + Team::number();
-  if (row >= job.rows) return;  // whole warps, which use no barrier of the block
+  if (row >= job.rows) return;  // whole teams, which use no barrier of the block
   const bool writes = blockIdx.y == 0;
 
   Particles<T, Team> particles(job, row, 0);
   T weights[Team::kItems];
-  const Sums sums = particles.weigh(weights);
-  const Summary summary = summarize<T>(job, row, sums, writes && Team::rank() == 0);
-  if (writes && job.normalized) particles.write(-T(summary.log_total), summary);
+  const Sums<T> sums = particles.weigh(weights);
+  const Summary<T> summary = summarize<T>(job, row, sums, writes && Team::rank() == 0);
+  if (writes && job.normalized) particles.write(-summary.log_total, summary.resampled, summary.fill);
   if (!job.ancestors) return;
 
   const Uniforms uniforms(job, row);
   uniforms.check<Team>(0);
-  if (summary.resampled) resample_row<Team>(job, uniforms, weights, sums.total, shared);
-  Team::sync();
+  if (summary.resampled) resample_row<Team>(job, uniforms, weights, float(sums.total), shared);
   const auto ancestor = [&](Index slot) {
-    return identity_ancestor(summary.resampled ? shared.ancestors[slot] : slot, job.count);
+    return summary.resampled ? shared.ancestors.particles[slot] : lesser(int(slot), int(job.count) - 1);
   };
   const Index first_slot = row * job.num_samples;
   if (writes)
@@ -107,14 +111,20 @@ void launch_rows(const Job& job, const Leaves& leaves, Stream stream) {
 int step_rows(const Job& job, const std::vector<Leaf>& all, Stream stream) {
   const Leaves leaves(all.data(), all.data() + all.size());
   const Index size = row_size(job.count, job.num_samples, job.method);
-  if (size <= 32) {
+  // Small teams do less work in all, but take longer over each row, and copy wide particles poorly.
+  const bool packs = job.rows >= 4 * kEnoughBlocks && leaves.most_words <= 2;
+  if (size <= 16 && packs) {
+    launch_rows<Team<4, 4>>(job, leaves, stream);
+  } else if (size <= 32 && packs) {
+    launch_rows<Team<8, 4>>(job, leaves, stream);
+  } else if (size <= 32) {
     launch_rows<Team<32, 1>>(job, leaves, stream);
   } else if (size <= 128) {
     launch_rows<Team<32, 4>>(job, leaves, stream);
   } else if (size <= 512) {
     launch_rows<Team<128, 4>>(job, leaves, stream);
   } else if (size <= 1024) {
-    launch_rows<Team<256, 4>>(job, leaves, stream);
+    launch_rows<Team<128, 8>>(job, leaves, stream);
   } else {
     launch_rows<Team<512, kLongestRow / 512>>(job, leaves, stream);
   }

@@ -1,4 +1,4 @@
-// The threads that work on one row or tile: a warp or a whole block.
+// The threads that work on one row or tile: part of a warp, a warp or a whole block.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -25,19 +25,19 @@ struct Max {
 };
 
 // Each thread holds `Items` consecutive elements. All of a team must call its functions together, and
-// `reduce` and `sum_before` end with a barrier.
+// the reductions and scans end with a barrier.
 template <int Threads, int Items = 1>
 struct Team {
   static constexpr int kThreads = Threads, kItems = Items, kSize = Threads * Items;
-  static constexpr int kPerBlock = Threads == 32 ? 4 : 1, kBlock = kPerBlock * Threads;
+  static constexpr int kPerBlock = Threads <= 32 ? 128 / Threads : 1, kBlock = kPerBlock * Threads;
 
   static PRL_DEVICE int number() { return kPerBlock == 1 ? 0 : threadIdx.x / Threads; }
   static PRL_DEVICE int rank() { return threadIdx.x % Threads; }
   static PRL_DEVICE int first_item() { return rank() * Items; }
 
   static PRL_DEVICE void sync() {
-    if constexpr (Threads == 32) {
-      __syncwarp();
+    if constexpr (Threads <= 32) {
+      __syncwarp((~0u >> (32 - Threads)) << (threadIdx.x % 32 - rank()));
     } else {
       __syncthreads();
     }
@@ -61,6 +61,14 @@ struct Team {
     return before;
   }
 
+  // The largest value of the threads before this one, or 0.
+  static PRL_DEVICE int max_before(int value) {
+    int before;
+    Scan<int>(storage<int>()).ExclusiveScan(value, before, 0, [](int a, int b) { return greater(a, b); });
+    sync();
+    return before;
+  }
+
   template <class Value>
   static PRL_DEVICE Value sum(const Value (&values)[Items]) {
     Value sum = 0;
@@ -71,7 +79,7 @@ struct Team {
 
  private:
   template <class Value>
-  using Scan = std::conditional_t<Threads == 32, cub::WarpScan<Value>,
+  using Scan = std::conditional_t<Threads <= 32, cub::WarpScan<Value, Threads <= 32 ? Threads : 32>,
                                   cub::BlockScan<Value, Threads, cub::BLOCK_SCAN_WARP_SCANS>>;
 
   template <class Value>

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cuda/normalize.cuh"
-#include "cuda/resample.cuh"
+#include "cuda/probes.cuh"
 
 namespace prl::gpu {
 
-using Tile = Team<256, 8>;
+using Tile = Team<128, 16>;
 
 // A row's table has an entry for each tile in each plane.
 enum Plane : int {
@@ -17,25 +17,31 @@ enum Plane : int {
   kSquares,
   kOldTop,
   kOldSum,
-  // Masses, and after them their total. The next plane holds the fixed-point mass before each, and in all.
+  // Each tile's share of the weights, of the spacings, and of residual resampling's copies. The plane after
+  // each holds the positions at which the tiles start, and at which the last ends.
   kMass,
-  kCopies = kMass + 2,
-  kRemainders = kCopies + 2,
-  kSpacings = kRemainders + 2,
-  kPlanes = kSpacings + 2
+  kSpacings = kMass + 2,
+  kCopies = kSpacings + 2,
+  kPlanes = kCopies + 2
 };
 
 // How rows are cut. The workspace starts with each row's summary and planes.
 struct Tiling {
-  static constexpr Index kSummary = sizeof(Summary) / sizeof(double);
+  static constexpr Index kSummary = sizeof(Summary<double>) / sizeof(double);
   Index tiles;    // of particles
   Index windows;  // of the M + 1 spacings
   Index stride;   // between planes
+  Index buckets;  // of a row's guide table, if it has one
+  Index span;     // the slots or buckets over which the weights are laid
 
-  Tiling(Index count, Index num_samples)
+  Tiling(Index count, Index num_samples, Method method)
       : tiles(ceil_div(count, Tile::kSize)),
         windows(num_samples / Tile::kSize + 1),
-        stride(greater(tiles, windows) + 1) {}
+        stride(greater(tiles, windows) + 1),
+        buckets(method <= kStratified ? 0
+                : method == kResidual ? lesser(count, num_samples)
+                                      : greater<Index>(count / 4, Tile::kSize / 2)),
+        span(buckets && method != kResidual ? buckets : num_samples) {}
 
   PRL_INLINE Index table_size() const { return kSummary + kPlanes * stride; }
 };
@@ -52,27 +58,9 @@ struct Place {
         block(blockIdx.x % unsigned(per_row)),
         table(job.workspace + row * tiling.table_size()) {}
 
-  PRL_DEVICE Summary& summary() const { return *reinterpret_cast<Summary*>(table); }
+  PRL_DEVICE Summary<double>& summary() const { return *reinterpret_cast<Summary<double>*>(table); }
   PRL_DEVICE double* operator[](int plane) const { return table + Tiling::kSummary + plane * tiling.stride; }
-};
-
-// The accumulated masses of a plane, laid end to end over [0, span].
-class Boundaries {
- public:
-  PRL_DEVICE Boundaries(const Place& place, int plane, Index size, double span)
-      : before_(place[plane + 1]), size_(size), stretch_(before_[size], 0, span) {}
-
-  PRL_DEVICE double operator()(Index tile) const { return stretch_(before_[tile]); }
-
-  // The last tile that starts at or below `position`.
-  PRL_DEVICE Index tile_at(double position) const {
-    return partition_point(1, size_, [&](Index tile) { return (*this)(tile) <= position; }) - 1;
-  }
-
- private:
-  const double* const before_;
-  const Index size_;
-  const Stretch stretch_;
+  PRL_DEVICE Position* starts(Plane plane) const { return reinterpret_cast<Position*>((*this)[plane + 1]); }
 };
 
 // Calls body(tile) for the tiles of this thread.
@@ -82,29 +70,33 @@ PRL_DEVICE void for_tiles(Index size, Body body) {
   for (Index tile = Team::rank(); tile < size; tile += Team::kThreads) body(tile);
 }
 
-// Adds up a plane of masses, and fills the next plane.
-template <class Team>
-PRL_DEVICE void accumulate(const Place& place, int plane, Index size) {
-  double *const masses = place[plane], *const before = place[plane + 1];
-  double total = 0;
-  for_tiles<Team>(size, [&](Index tile) { total += masses[tile]; });
-  total = Team::reduce(total, Add{});
-  if (Team::rank() == 0) masses[size] = total, before[0] = 0;
-  const double scale = fixed_point_scale(total);
-  double carry = 0;
-  for (Index chunk = 0; chunk < size; chunk += Team::kSize) {
+// Fills the positions that go with a plane: position(sum) for each sum of the tiles' units(mass).
+template <class Team, class Units, class ToPosition>
+PRL_DEVICE void accumulate(const Place& place, Plane plane, Index size, Units units, ToPosition position) {
+  if (Team::rank() == 0) place.starts(plane)[0] = 0;
+  std::uint64_t carry = 0, chunk_total;
+  for (Index chunk = 0; chunk < size; chunk += Team::kSize, carry += chunk_total) {
     const Index first = chunk + Team::first_item();
-    double sums[Team::kItems], own = 0, chunk_total;
-#pragma unroll
-    for (int i = 0; i < Team::kItems; ++i)
-      sums[i] = own += first + i < size ? quantize(masses[first + i], scale) : 0;
-    const double offset = carry + Team::sum_before(own, chunk_total);
+    const auto sums = scan<Team>(
+        carry, chunk_total, [&](int i) { return units(first + i < size ? place[plane][first + i] : 0); });
 #pragma unroll
     for (int i = 0; i < Team::kItems; ++i) {
-      if (first + i < size) before[first + i + 1] = offset + sums[i];
+      if (first + i < size) place.starts(plane)[first + i + 1] = position(sums.upper[i]);
     }
-    carry += chunk_total;
   }
+}
+
+// Lays a plane's masses end to end over the row's span.
+template <class Team>
+PRL_DEVICE void lay_out_plane(const Place& place, Plane plane, Index size) {
+  const auto sum = [&](auto value) {
+    decltype(value(0.0)) own = 0;
+    for_tiles<Team>(size, [&](Index tile) { own += value(place[plane][tile]); });
+    return Team::reduce(own, Add{});
+  };
+  const double scale = quantum_scale(float(sum([](double mass) { return mass; })));
+  const auto units = [&](double mass) { return std::uint64_t(mass * scale); };
+  accumulate<Team>(place, plane, size, units, FixedStretch(sum(units), to_position(place.tiling.span)));
 }
 
 // The `Plain` case has fewer registers, which lets more loads be in flight.
@@ -114,7 +106,8 @@ __global__ void __launch_bounds__(Tile::kBlock)
   const Place place(job, tiling, per_row);
   const Index tile = place.block;
   T weights[Tile::kItems];
-  const Sums sums = Particles<T, Tile>(job, place.row, tile * Tile::kSize).template weigh<Plain>(weights);
+  const Sums<T> sums =
+      Particles<T, Tile, false>(job, place.row, tile * Tile::kSize).template weigh<Plain>(weights);
   if (Tile::rank() == 0) {
     place[kBase][tile] = sums.base, place[kTop][tile] = sums.top;
     place[kSum][tile] = sums.total, place[kSquares][tile] = sums.squares;
@@ -145,7 +138,7 @@ __global__ void __launch_bounds__(Team::kBlock, 1)
   };
   const auto factor = [](double tile_sum, double level) { return exp(tile_sum > 0 ? level : 0); };
 
-  Sums row{};
+  Sums<double> row{};
   row.base = highest(sum, [&](Index t) { return base[t]; });
   if (job.increments.data) {
     row.top = highest(sum, [&](Index t) { return (base[t] - row.base) + top[t]; });
@@ -163,8 +156,8 @@ __global__ void __launch_bounds__(Team::kBlock, 1)
   moments = Team::reduce(moments, Add{});  // its barrier also shows the masses to all threads
   row.total = moments.sum, row.squares = moments.squares;
   if (Team::rank() == 0) place.summary() = summarize<T>(job, place.row, row, true);
-  if (job.ancestors) accumulate<Team>(place, kMass, tiling.tiles);
-  if (job.has_spacings()) accumulate<Team>(place, kSpacings, tiling.windows);
+  if (job.ancestors) lay_out_plane<Team>(place, kMass, tiling.tiles);
+  if (job.has_spacings()) lay_out_plane<Team>(place, kSpacings, tiling.windows);
 }
 
 }  // namespace prl::gpu

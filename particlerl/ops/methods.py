@@ -13,6 +13,13 @@ BAD_UNIFORMS = "uniforms must lie in [0, 1)"
 BAD_THRESHOLD = "ess_threshold is a fraction of K, and must lie in [0, 1]"
 
 
+def check_gpu_row(log_weights: Tensor, num_samples: int) -> None:
+    """The GPU kernels count a row's particles and slots in 32 bits."""
+    if (log_weights.shape[-1] | num_samples) >> 32:
+        sizes = f"{log_weights.shape[-1]} and {num_samples}"
+        raise ValueError(f"a GPU resamples rows of fewer than 2^32 particles and samples, not {sizes}")
+
+
 def bad_row_error(log_weights: Tensor, flat_row: int) -> ValueError:
     """The error for a row that cannot be resampled."""
     index = tuple(int(i) for i in np.unravel_index(flat_row, log_weights.shape[:-1]))

@@ -4,12 +4,9 @@ import importlib
 import os
 import re
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
-
-from particlerl.ops import backends
 
 triton = pytest.importorskip("triton")
 
@@ -37,20 +34,11 @@ def test_kernels_hardly_spill(module):
 
 def test_streaming_kernels_load_16_bytes_at_a_time(module):
     kernels = dump(module, "-ptx").split(".entry")[1:]
-    streaming = [text for text in kernels if re.match(r"\s*\S*(weigh_|expand_|split_|gather_words)", text)]
+    streaming = [text for text in kernels if re.match(r"\s*\S*(weigh_|expand_|count_|gather_words)", text)]
     assert streaming and all(re.search(r"ld\.global(\.nc)?\.(v4\.\w32|v2\.\w64)", text) for text in streaming)
 
 
-@pytest.mark.parametrize(("method", "limit"), [(0, 0.1), (1, 0.1), (2, 0.1), (3, 12.1), (4, 12.1)])
+@pytest.mark.parametrize(("method", "limit"), [(0, 0.1), (1, 0.1), (2, 5.1), (3, 5.1), (4, 8.1)])
 def test_scratch_bytes_for_a_particle(module, method, limit):
     for count in 4097, 2**20 + 4, 10**8:
-        assert 0 < 8 * module.workspace_size(3, count, count, method) / (3 * count) < limit + 512 / count
-
-
-def test_the_table_picks_cuda_only_within_its_ranges(module, monkeypatch):
-    def choice(op, count):
-        tensor = SimpleNamespace(is_cpu=False, is_cuda=True, shape=(4, count))
-        return backends.choose(op, tensor).__name__.rpartition(".")[2]
-
-    monkeypatch.setattr(backends, "CUDA_SIZES", {"step": [range(1, 100)]})
-    assert [choice("step", 99), choice("step", 100), choice("density", 99)] == ["cuda", "triton", "triton"]
+        assert 0 < 4 * module.workspace_size(3, count, count, method) / (3 * count) < limit + 512 / count

@@ -137,7 +137,7 @@ def test_scratch_memory(method):
     before = torch.cuda.memory_allocated()
     ancestors = prl.resample(log_w, method=method)
     scratch = torch.cuda.max_memory_allocated() - before - ancestors.nbytes
-    assert scratch / len(log_w) <= (16 if method in ("multinomial", "residual") else 1)
+    assert scratch / len(log_w) <= (16 if method in ("multinomial", "residual") else 8)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,11 @@ def test_normalize(compiled, tmp_path, shape, launches):
 @pytest.mark.parametrize("shape", [(16, 15), (10**8,)], ids=str)
 def test_resample(compiled, tmp_path, method, shape):
     prl.resample(empty(*shape), method=method)
-    check(compiled, 1 if shape == (16, 15) else {"multinomial": 4, "residual": 7}.get(method, 3), tmp_path)
+    check(
+        compiled,
+        1 if shape == (16, 15) else {"systematic": 3, "stratified": 3, "residual": 6}.get(method, 4),
+        tmp_path,
+    )
     assert any("__assertfail" in kernel.asm["ptx"] for kernel in compiled)
 
 
@@ -81,7 +85,7 @@ def test_resample(compiled, tmp_path, method, shape):
         ("residual", 1, 1, torch.bfloat16, 1),
         ("stratified", 4096, 4096, torch.float32, 1),
         ("stratified", 1, 2**31 + 5, torch.float16, 3),
-        ("multinomial_sorted", 2**31 + 5, 1, torch.float64, 3),
+        ("multinomial_sorted", 2**31 + 5, 1, torch.float64, 4),
     ],
     ids=str,
 )
@@ -101,6 +105,13 @@ def test_step(compiled, tmp_path, rows, count, gradient, launches):
     out = prl.step(particles, *weights, gradient=gradient, ess_threshold=empty(rows) if count == 1 else 0.3)
     differentiate([out.particles[0], *out[1:5]])
     check(compiled, launches, tmp_path)
+
+
+@pytest.mark.parametrize(("count", "most"), [(15, 8), (1000, 11)])
+def test_a_state_that_grows_compiles_few_kernels(compiled, count, most):
+    for width in range(1, 200):
+        differentiate([prl.step(empty(4, count, width, grad=True), empty(4, count)).particles])
+    assert len({kernel.hash for kernel in compiled}) <= most
 
 
 @pytest.mark.parametrize(("count", "width", "launches"), [(20, 4, 2), (1000, 2**22, 3)])

@@ -16,6 +16,13 @@ def backend(request):
         yield target
 
 
+@pytest.fixture(params=[x for x in BACKENDS if x.backend in ("triton", "cuda")], ids=str)
+def gpu(request):
+    """Like `on`, for the GPU back ends alone."""
+    with request.param.active() as target:
+        yield target
+
+
 @pytest.fixture(params=REGIMES)
 def count(request, on):
     """A number of particles in each size regime of the target."""

@@ -19,7 +19,7 @@ def _doubling_scan(self, inputs):
         earlier = [self.to_tensor(np.roll(x.handle.data, distance, self.axis), x.dtype) for x in inputs]
         combined = self.combine_fn.fn(*earlier, *inputs)
         head = (slice(None),) * self.axis + (slice(distance),)
-        arrays = [x.handle.data.copy() for x in combined]
+        arrays = [x.handle.data.copy() for x in (combined if len(inputs) > 1 else [combined])]
         for array, x in zip(arrays, inputs, strict=True):
             array[head] = x.handle.data[head]
         inputs = [self.to_tensor(array, x.dtype) for array, x in zip(arrays, inputs, strict=True)]

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from unittest import mock
 
-import emulated
 import pytest
 import torch
 
@@ -61,13 +60,6 @@ class Interpreted(Target):
             yield self
 
 
-class Emulated(Target):
-    @contextlib.contextmanager
-    def active(self):
-        with emulated.on_the_cpu(), super().active():
-            yield self
-
-
 class OnGpu(Target):
     @contextlib.contextmanager
     def active(self):
@@ -87,7 +79,7 @@ def _targets():
         return [Interpreted("triton", counts=(1, 3, 37, 256, 515, 1100), max_elements=50_000)]
     targets = [Target("reference"), *[Target("cpu", instruction_set=name) for name in cpu.INSTRUCTION_SETS]]
     if not torch.cuda.is_available():
-        return [*targets, Emulated("cuda", counts=GPU_COUNTS, max_elements=2**22)]
+        return targets
     needs = {"triton": "triton", "cuda": "particlerl._cuda"}
     return targets + [OnGpu(name, "cuda", counts=GPU_COUNTS) for name in needs if find_spec(needs[name])]
 

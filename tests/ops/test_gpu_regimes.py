@@ -3,16 +3,9 @@
 import pytest
 import torch
 from oracles import INF, NAN, close, doubles, gradients, leaves, log_weights, take
-from targets import BACKENDS
 from test_resample import check_against_definition, methods, uniforms_for
 
 import particlerl as prl
-
-
-@pytest.fixture(params=[x for x in BACKENDS if x.backend in ("triton", "cuda")], ids=str)
-def gpu(request):
-    with request.param.active() as target:
-        yield target
 
 
 def check_step(gpu, log_w, num_samples, method, particles):
@@ -60,9 +53,61 @@ def test_probes_on_the_boundaries_of_tiles_and_shares(gpu, method):
     assert ancestors.cpu().equal(expected)
 
 
-def test_many_short_rows(gpu):
-    rows = 4099 if gpu.max_elements > 10**6 else 35
-    check_step(gpu, log_weights("half_dead", rows, 7), 7, "systematic", [gpu(torch.randn(rows, 7, 2))])
+@methods
+@pytest.mark.parametrize("count", [7, 29])
+def test_many_short_rows(gpu, method, count):
+    rows = 4099 if gpu.max_elements > 10**5 else 35
+    log_w = log_weights("half_dead", rows, count)
+    check_step(gpu, log_w, count, method, [gpu(torch.randn(rows, count, 2))])
+    out = prl.step(None, gpu(log_w), method=method, ess_threshold=0.2)  # neighbours decide differently
+    assert 0 < out.resampled.sum() < rows
+    assert (out.ancestors[~out.resampled].cpu() == torch.arange(count)).all()
+    assert (log_w.gather(-1, out.ancestors.cpu())[out.resampled.cpu()] > -INF).all()
+
+
+@pytest.mark.parametrize("method", ["systematic", "residual"])
+def test_equal_weights_in_many_tiles_get_equal_offspring(gpu, method):
+    count = int(min(gpu.max_elements // 3, 10**5)) - 3
+    uniforms = torch.full(() if method == "systematic" else (3 * count,), 1 - 2**-53, dtype=torch.float64)
+    ancestors = prl.resample(gpu(torch.zeros(count)), 3 * count, method=method, uniforms=gpu(uniforms))
+    assert ancestors.cpu().equal(torch.arange(3 * count) // 3)
+
+
+@methods
+def test_a_row_past_the_limit_is_refused_before_any_memory_is_taken(gpu, method):
+    with pytest.raises(ValueError, match=r"fewer than 2\^32"):
+        prl.resample(gpu(torch.zeros(3)), 2**40, method=method)
+    with pytest.raises(ValueError, match=r"fewer than 2\^32"):
+        prl.step(None, gpu(torch.zeros(1)).expand(2**40), method=method)
+
+
+def test_a_planned_call_notices_what_has_changed(gpu):
+    """The same shapes, with another alignment, dtype, number of seeds or width."""
+    memory = gpu(torch.randn(2 * 64 * 9 + 1))
+    for start, dtype, width in (
+        (0, torch.float32, 4),
+        (1, torch.float32, 4),
+        (0, torch.float16, 4),
+        (0, torch.float32, 8),
+    ):
+        log_w, particles = memory[start:][:128].view(2, 64), memory[start:][: 128 * width].view(2, 64, width)
+        for _ in range(2):
+            check_step(
+                gpu, log_w.to(dtype).cpu() if dtype is torch.float16 else log_w, 64, "systematic", [particles]
+            )
+    for randomness in "same", "different":
+        first, second = torch.vmap(prl.resample, randomness=randomness)(gpu(torch.randn(64)).expand(2, 9, 64))
+        assert first.equal(second) == (randomness == "same")
+
+
+def test_more_leaves_than_one_launch_takes_have_gradients(gpu):
+    particles = leaves(*[gpu(torch.randn(2, 9, 1 + i % 8 // 7)) for i in range(17)])
+    (log_w,) = leaves(gpu(log_weights("gaussian", 2, 9)))
+    out = prl.step(particles, log_w, ess_threshold=1)
+    wide = doubles(*particles)
+    expected = [take(leaf, out.ancestors.cpu()) for leaf in wide]
+    for actual, value in zip(gradients(out.particles, particles), gradients(expected, wide), strict=True):
+        close(actual, value)
 
 
 @pytest.mark.parametrize("regime", ["small", "several_tiles"])

@@ -95,6 +95,20 @@ def test_the_threshold_is_a_fraction_of_the_particles(on):
         assert out.particles is None
 
 
+@pytest.mark.parametrize("size", [17, 20, 32, 100])
+def test_a_row_on_the_threshold_is_resampled_whole_or_kept_whole(backend, size):
+    log_w = backend(torch.randn(200, size))
+    ess = prl.step(None, log_w, ess_threshold=backend(torch.zeros(200))).ess.double()
+    for nudge in 1 - 3e-8, 1 + 3e-8:
+        out = prl.step(None, log_w, ess_threshold=ess * nudge / size)
+        assert (out.resampled == (nudge > 1)).all()
+        close(
+            out.log_weights,
+            torch.full_like(log_w, -math.log(size)) if nudge > 1 else out.filtered_log_weights,
+        )
+        assert nudge > 1 or (out.ancestors.cpu() == torch.arange(size)).all()
+
+
 def test_huge_increments_keep_the_old_weights(on):
     out = prl.step(None, on(torch.tensor([0.9, 0.1]).log()), on(torch.full((2,), -1e8)))
     close(out.filtered_log_weights.exp(), [0.9, 0.1])

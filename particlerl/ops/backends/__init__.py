@@ -1,12 +1,14 @@
 """The choice of back end. A back end is a module with the functions that `ops/outputs.py` lists."""
 
 import functools
-import importlib.util
+import importlib
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,11 +21,8 @@ MODULES = {
     "reference": "particlerl.ops.backends.reference",
 }
 
-CUDA_SIZES: dict[str, list[range]] = {"normalize": [], "resample": [], "gather": [], "step": []}
-"""For each op, the row lengths (K, or M for `gather`) at which a GPU runs `cuda` rather than `triton`.
-
-Add a range only once `bench/gpu_check.py` has passed on a GPU, and shown `cuda` to be faster there.
-"""
+CUDA_OPS = frozenset({"normalize", "resample", "gather", "step"})
+"""The ops that have CUDA kernels, which take fewer instructions and less host time than Triton's."""
 
 
 def _checked(name: str | None) -> str | None:
@@ -57,25 +56,52 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(MODULES[name])
 
 
+class Obstacle(NamedTuple):
+    """Why a back end cannot run on a GPU."""
+
+    reason: str
+    is_installed: bool
+
+
 @functools.cache
-def _exists(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+def obstacle(name: str, device: int) -> Obstacle | None:
+    """Tries `triton` or `cuda` on a GPU, once. None means that it works."""
+    try:
+        load(name).probe(device)
+    except ModuleNotFoundError as error:
+        return Obstacle(str(error), is_installed=False)
+    except Exception as error:  # a missing compiler, an old driver and an old GPU each raise another type
+        return Obstacle(f"{type(error).__name__}: {error}", is_installed=True)
+    return None
 
 
-def _for_gpu(op: str, tensor: Tensor) -> ModuleType:
-    if not _exists("triton"):
-        return reference
-    for sizes in CUDA_SIZES.get(op, ()):
-        if tensor.shape[-1] in sizes and _exists("particlerl._cuda"):
-            return load("cuda")
-    return load("triton")
+@functools.cache
+def _warn(name: str, reason: str) -> None:
+    message = f"particlerl's {name} back end cannot run here, so a slower one takes over. {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def gpu_default(op: str, device: int) -> str:
+    """The name of the best back end that has `op` and works on a GPU. It warns once of each that fails."""
+    for name in ("cuda", "triton") if op in CUDA_OPS else ("triton",):
+        found = obstacle(name, device)
+        if found is None:
+            return name
+        if found.is_installed:
+            _warn(name, found.reason)
+    return "reference"
+
+
+@functools.cache
+def _for_gpu(op: str, device: int) -> ModuleType:
+    return load(gpu_default(op, device))
 
 
 def choose(op: str, tensor: Tensor) -> ModuleType:
     """The back end for the function `op`, whose arguments are all on the device of `tensor`."""
     name = forced()
     if name is None:
-        return cpu if tensor.is_cpu else _for_gpu(op, tensor) if tensor.is_cuda else reference
+        return cpu if tensor.is_cpu else _for_gpu(op, tensor.get_device()) if tensor.is_cuda else reference
     backend = load(name)
     if not backend.accepts(tensor):
         raise ValueError(f"the {name} back end cannot run on tensors on {tensor.device}")

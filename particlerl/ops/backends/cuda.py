@@ -1,5 +1,6 @@
 """Launches the CUDA kernels of `csrc/cuda/`. All else comes from the Triton back end."""
 
+import importlib
 from collections.abc import Sequence
 
 import torch
@@ -17,12 +18,12 @@ from particlerl.ops.backends.triton import (  # noqa: F401
     normalize_backward,
     step_backward,
 )
-from particlerl.ops.methods import METHODS
+from particlerl.ops.methods import METHODS, check_gpu_row
 
 try:
-    from particlerl import _cuda  # type: ignore[attr-defined]
-except ImportError as error:
-    raise ImportError(
+    _cuda = importlib.import_module("particlerl._cuda")
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
         "particlerl's CUDA extension is not built: run `PARTICLERL_CUDA=1 pip install -e .` (needs nvcc)"
     ) from error
 
@@ -40,9 +41,13 @@ def accepts(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
-def _stream(tensor: Tensor) -> tuple[int, int]:
-    device = tensor.get_device()
+def _stream(device: int) -> tuple[int, int]:
     return device, torch._C._cuda_getCurrentRawStream(device)
+
+
+def probe(device: int) -> None:
+    """Raises if the module cannot run on that GPU, as when the driver is older than its toolkit."""
+    _cuda.probe(*_stream(device))
 
 
 def _describe(sources: Sequence[Tensor], targets: Sequence[Tensor], slots: int) -> list[tuple[int, int, int]]:
@@ -76,9 +81,9 @@ def _run(
     seeds = seeds if seeds is None else plain(seeds)
     leaves = [plain(leaf) for leaf in leaves]
     size = _cuda.workspace_size(rows, count, num_samples, code)
-    workspace = like.new_empty(size, dtype=torch.float64) if size else None
+    workspace = like.new_empty(size, dtype=torch.int32) if size else None
     _cuda.step(
-        *_stream(like), rows, count, num_samples, code, check, threshold,
+        *_stream(like.get_device()), rows, count, num_samples, code, check, threshold,
         *[_ABSENT if x is None else (x.data_ptr(), _DTYPE_CODES[x.dtype]) for x in floats],
         *(_ABSENT if seeds is None else (seeds.data_ptr(), rows // seeds.numel())),
         *[0 if x is None else x.data_ptr() for x in (*results, workspace)],
@@ -101,6 +106,7 @@ def resample(
     num_samples: int,
     check: bool,
 ) -> tuple[Tensor, ...]:
+    check_gpu_row(log_weights, num_samples)
     results = outputs.resample(log_weights, uniforms, seeds, method, num_samples, check)
     floats = log_weights, None, None, uniforms
     _run(floats, seeds, method, num_samples, check, 1.0, (None, None, None, None, None, *results))
@@ -113,7 +119,9 @@ def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
         ancestors, sources = plain(ancestors), [plain(leaf) for leaf in leaves]
         count, num_samples = leaves[0].shape[ancestors.ndim - 1], ancestors.shape[-1]
         sizes = slots // num_samples, count, num_samples
-        _cuda.gather(*_stream(ancestors), *sizes, ancestors.data_ptr(), _describe(sources, results, slots))
+        _cuda.gather(
+            *_stream(ancestors.get_device()), *sizes, ancestors.data_ptr(), _describe(sources, results, slots)
+        )
     return results
 
 
@@ -129,6 +137,7 @@ def step(
     stop_gradient: bool,
     *leaves: Tensor,
 ) -> tuple[Tensor, ...]:
+    check_gpu_row(log_weights, num_samples)
     floats = log_weights, log_increments, thresholds, uniforms
     results = outputs.step(*floats, seeds, threshold, method, num_samples, stop_gradient, *leaves)
     _run(floats, seeds, method, num_samples, False, threshold, results[:6], leaves, results[6:])

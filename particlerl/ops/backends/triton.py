@@ -13,11 +13,12 @@ from particlerl.kernels import density as _density
 from particlerl.kernels import gather as _gather
 from particlerl.kernels import step as _step
 from particlerl.kernels.backward import Gradients
-from particlerl.kernels.launch import INTERPRETED
+from particlerl.kernels.launch import INTERPRETED, probe  # noqa: F401
 from particlerl.kernels.weights import Arrays
 from particlerl.ops import outputs
 from particlerl.ops.backends.pointers import parts, plain, readable
 from particlerl.ops.backends.reference import moment, moment_backward  # noqa: F401
+from particlerl.ops.methods import check_gpu_row
 
 
 def accepts(tensor: Tensor) -> bool:
@@ -60,6 +61,7 @@ def resample(
     num_samples: int,
     check: bool,
 ) -> tuple[Tensor, ...]:
+    check_gpu_row(log_weights, num_samples)
     results = outputs.resample(log_weights, uniforms, seeds, method, num_samples, check)
     arrays = Arrays(plain(log_weights), None, None, *_plain(uniforms, seeds))
     _step.run(arrays._replace(ancestors=results[0]), method, check=check)
@@ -69,7 +71,8 @@ def resample(
 def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
     results = outputs.gather(ancestors, *leaves)
     if leaves:
-        _gather.forward(plain(ancestors), tuple(map(plain, leaves)), results)
+        count = leaves[0].shape[ancestors.ndim - 1]
+        _gather.forward(plain(ancestors), count, *_gather.copyable(tuple(map(plain, leaves)), results))
     return results
 
 
@@ -96,6 +99,7 @@ def step(
     stop_gradient: bool,
     *leaves: Tensor,
 ) -> tuple[Tensor, ...]:
+    check_gpu_row(log_weights, num_samples)
     inputs = log_weights, log_increments, thresholds, uniforms, seeds
     results = outputs.step(*inputs, threshold, method, num_samples, stop_gradient, *leaves)
     arrays = Arrays(*_plain(*inputs), *results[:6])

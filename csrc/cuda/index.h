@@ -3,13 +3,13 @@
 
 #include "common/portable.h"
 
-namespace prl {
+namespace prl::gpu {
 
 // The first index in [low, high) that has not `passed`, or else `high`.
-template <class Passed>
-PRL_INLINE Index partition_point(Index low, Index high, Passed passed) {
+template <class Integer, class Passed>
+PRL_INLINE Integer partition_point(Integer low, Integer high, Passed passed) {
   while (low < high) {
-    const Index middle = (low + high) >> 1;
+    const Integer middle = low + ((high - low) >> 1);
     if (passed(middle)) {
       low = middle + 1;
     } else {
@@ -44,4 +44,4 @@ struct Divisor {
   }
 };
 
-}  // namespace prl
+}  // namespace prl::gpu
