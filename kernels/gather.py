@@ -128,8 +128,8 @@ def forward(ancestors: Tensor, count: int, sources: Leaves, targets: Leaves) -> 
 
 
 def _columns(width: int, choices: tuple[int, ...]) -> int:
-    """How many columns a block has: the most of `choices` that the width more than half fills."""
-    return max([choice for choice in choices if choice < 2 * width and choice <= SIZES.block // 4])
+    """How many columns a block has: the most of `choices` that the width at least half fills."""
+    return max([choice for choice in choices if choice <= 2 * width and choice <= SIZES.block // 4])
 
 
 @triton.jit(do_not_specialize=["lines", "per_row", "count"])
