@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "particlerl"
 KERNEL_HALF = ("ops", "kernels", "smc", "adapters", "info", "_cpu", "_cuda")
-DESCRIPTIONS = ("ops.layout", "ops.methods", "ops.outputs", "ops.private", "ops.require")
+DESCRIPTIONS = ("ops.cache", "ops.layout", "ops.methods", "ops.outputs", "ops.private", "ops.require")
 
 # What each part may import besides itself. The first row that matches a module is its own.
 MAY_IMPORT = {
