@@ -61,3 +61,17 @@ def base_of(tensor: Tensor) -> Tensor:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors use `storage`, plus one for its Python object."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+current_node = torch._C._current_autograd_node
+"""Inside a hook, the node of autograd's graph that is running."""
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    """The `sequence_number` at which a node was recorded."""
+    return node._sequence_nr()
+
+
+def validates() -> bool:
+    """Whether distributions check their arguments by default."""
+    return torch.distributions.Distribution._validate_args

@@ -1,7 +1,24 @@
-"""A batched, differentiable particle filter and its smoothers, for models made of `torch.distributions`."""
+"""A batched, differentiable particle filter and its smoothers, for models written in plain PyTorch."""
 
-from particlerl.smc.filter import History, ParticleFilter, Run, State
+from particlerl.smc.counts import EulerMultinomial, NegativeBinomial
+from particlerl.smc.filter import ParticleFilter
 from particlerl.smc.model import Model
+from particlerl.smc.simulation import Paths, forecast, simulate
 from particlerl.smc.smooth import backward_sample, genealogy
+from particlerl.smc.state import Estimate, History, Run, State
 
-__all__ = ["History", "Model", "ParticleFilter", "Run", "State", "backward_sample", "genealogy"]
+__all__ = [
+    "Estimate",
+    "EulerMultinomial",
+    "History",
+    "Model",
+    "NegativeBinomial",
+    "ParticleFilter",
+    "Paths",
+    "Run",
+    "State",
+    "backward_sample",
+    "forecast",
+    "genealogy",
+    "simulate",
+]

@@ -163,7 +163,7 @@ def _per_rate(total: Tensor, dt: Tensor) -> Tensor:
     return torch.where(total > 0, -(-total * dt).expm1() / total.where(total > 0, 1), dt)
 
 
-def _chance(distribution: Any) -> tuple[Tensor, bool]:
+def given_chance(distribution: Any) -> tuple[Tensor, bool]:
     """The parameter that a distribution of torch's was given, and whether it is the logit.
 
     Torch caches the other on first use, after clamping or rounding it, so that is the later of the two.
@@ -173,7 +173,7 @@ def _chance(distribution: Any) -> tuple[Tensor, bool]:
 
 
 def _draw_binomial(distribution: Any, shape: Shape, generator: Generator) -> Tensor:
-    count, (chance, is_logit) = distribution.total_count, _chance(distribution)
+    count, (chance, is_logit) = distribution.total_count, given_chance(distribution)
     if not is_logit:
         return binomial(count, chance, shape=shape, generator=generator)
     rare = binomial(count, (-chance.abs()).sigmoid(), shape=shape, generator=generator)  # never rounded to 1
@@ -181,14 +181,14 @@ def _draw_binomial(distribution: Any, shape: Shape, generator: Generator) -> Ten
 
 
 def _score_binomial(distribution: Any, value: Tensor) -> Tensor:
-    chance, is_logit = _chance(distribution)
+    chance, is_logit = given_chance(distribution)
     if is_logit:
         return binomial_log_prob(value, distribution.total_count, logits=chance)
     return binomial_log_prob(value, distribution.total_count, chance)
 
 
 def _draw_successes(distribution: Any, shape: Shape, generator: Generator) -> Tensor:
-    chance, is_logit = _chance(distribution)
+    chance, is_logit = given_chance(distribution)
     odds = chance.exp() if is_logit else chance / (1 - chance)
     return poisson(
         gamma(distribution.total_count.detach(), shape=shape, generator=generator) * odds, generator=generator
@@ -210,7 +210,9 @@ SAMPLERS: dict[type, Callable[[Any, Shape, Generator], Tensor]] = {
 LOG_PROBS: dict[type, Callable[[Any, Tensor], Tensor]] = {
     distributions.Binomial: _score_binomial,
     distributions.Poisson: lambda d, value: poisson_log_prob(value, d.rate),
-    distributions.NegativeBinomial: lambda d, value: successes_log_prob(value, d.total_count, *_chance(d)),
+    distributions.NegativeBinomial: lambda d, value: successes_log_prob(
+        value, d.total_count, *given_chance(d)
+    ),
     NegativeBinomial: NegativeBinomial._score,
     EulerMultinomial: EulerMultinomial._score,
 }

@@ -1,87 +1,56 @@
 """The particle filter: bootstrap, guided or auxiliary, as the model's methods allow."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
-from particlerl.ops.checks import check_companion, check_count, check_tensor
+from particlerl.ops.checks import check_count, generator_option
 from particlerl.ops.paths import stack_steps
-from particlerl.ops.statistics import weighted_mean, weighted_quantile, weighted_variance
+from particlerl.ops.private import sequence_number
 from particlerl.ops.step import Step, check_threshold, step
-from particlerl.smc.distributions import can_read, draw, feasible, log_prob, surely_equal
-from particlerl.smc.missing import Gap, Move, find_gap, heaviest, select
-from particlerl.smc.model import Model, broadcasts, checked
+from particlerl.smc.context import can_read, drawing_from, surely_finite, tracing
+from particlerl.smc.missing import heaviest, may_be_missing
+from particlerl.smc.model import Habits, Model, check_model
+from particlerl.smc.rules import Rules, Seen, without_dead
+from particlerl.smc.score import guide_objective
+from particlerl.smc.shield import shield
+from particlerl.smc.state import Estimate, History, Run, State, identity
+from particlerl.smc.trees import at, named_leaves, select, tensors, total
+
+# What each choice of gradient asks of resampling.
+_GRADIENTS = {
+    "score": "stop_gradient",
+    "stop_gradient": "stop_gradient",
+    "pathwise": "stop_gradient",
+    "drop": "drop",
+    "soft": "soft",
+}
 
 
-class State(NamedTuple):
-    """A batch of filters after the observation at `time`."""
+class _Parents(NamedTuple):
+    """What a step moves on from. Before the first step there are no particles."""
 
-    time: int
-    log_likelihood: Tensor
-    """The estimate of log p(y_0, ..., y_t), `[*batch]`. It is float64, since it sums the whole series."""
-    particles: Tensor
-    """What the next update starts from, `[*batch, K, *event]`: resampled where that was needed."""
-    log_weights: Tensor
-    """Their normalised log-weights, `[*batch, K]`."""
-    filtered_particles: Tensor
-    """The particles before resampling, which give better estimates."""
-    filtered_log_weights: Tensor
-    """Their normalised log-weights."""
-    ess: Tensor
-    """Their effective sample size, `[*batch]`."""
-    ancestors: Tensor
-    """For each of `particles`, its index among `filtered_particles`."""
-    parents: Tensor
-    """For each of `filtered_particles`, the index of its parent among those of the previous state."""
-    anchor: Tensor | None = None
-    """Across a gap, each filter's heaviest particle at its last observation, `[*batch, 1, *event]`."""
-
-    def mean(self) -> Tensor:
-        """The filtered mean of x_t, `[*batch, *event]`."""
-        return weighted_mean(self.filtered_particles, self.filtered_log_weights)
-
-    def variance(self) -> Tensor:
-        """The filtered variance of each element of x_t, `[*batch, *event]`."""
-        return weighted_variance(self.filtered_particles, self.filtered_log_weights)
-
-    def quantile(self, q: float | Sequence[float] | Tensor) -> Tensor:
-        """The filtered quantiles of each element of x_t, as in `weighted_quantile`."""
-        return weighted_quantile(self.filtered_particles, self.filtered_log_weights, q)
-
-
-class History(NamedTuple):
-    """Every step of a run, for the smoothers."""
-
-    times: range
-    particles: Tensor
-    """The filtered particles, `[T, *batch, K, *event]`."""
-    log_weights: Tensor
-    """Their normalised log-weights, `[T, *batch, K]`."""
-    parents: Tensor
-    """The index of each one's parent in the step before, `[T, *batch, K]`."""
-
-
-class Run(NamedTuple):
-    """The result of `ParticleFilter.run`."""
-
-    log_likelihood: Tensor
-    """That of `state`."""
-    state: State
-    """After the last observation."""
-    summaries: Any
-    """The results of `summarize`, stacked along a first axis of time, or None."""
-    history: History | None
+    particles: Any = None
+    log_weights: Tensor | None = None
+    indices: Tensor | None = None
+    log_ratio: Tensor | None = None
+    """What the new weights owe to the way that these were chosen."""
+    log_likelihood: Tensor | None = None
 
 
 class ParticleFilter:
     """A batch of independent filters for one `Model`, each with `num_particles` particles.
 
-    `batch_shape` counts the filters: one for each series, or for each draw of the parameters. The other
-    keywords are those of `step`. Randomness comes from torch's default generator. The estimate of the
-    likelihood is unbiased, and its log is differentiable in the model's parameters.
+    `batch_shape` counts the filters: one for each series, or for each draw of the parameters. `method`,
+    `ess_threshold` and `alpha` are those of `step`. All randomness, the model's included, comes from
+    `generator` or else from torch's default one. The estimate of the likelihood is unbiased.
+
+    Its log is differentiable in the model's parameters. With `gradient="score"` draws are constants that
+    contribute the gradient of their log-density, which converges to the true score. `"pathwise"`
+    differentiates through the draws instead, and so do `"drop"` and `"soft"`, which are those of `step`.
     """
 
     def __init__(
@@ -92,24 +61,26 @@ class ParticleFilter:
         batch_shape: Sequence[int] = (),
         method: str = "systematic",
         ess_threshold: float | Tensor = 0.5,
-        gradient: str = "stop_gradient",
+        gradient: str = "score",
         alpha: float = 0.5,
+        generator: torch.Generator | None = None,
     ) -> None:
-        for name in "initial", "transition", "observation":
-            if not callable(getattr(model, name, None)):
-                raise TypeError(f"model must have a method {name}")
-        if not isinstance(batch_shape, Sequence):
-            raise TypeError(f"batch_shape must be a tuple of integers, not {type(batch_shape).__name__}")
+        check_model(model)
         self.model: Any = model
-        self.batch_shape = tuple(check_count("batch_shape", size, 0) for size in batch_shape)
+        self.batch_shape = check_batch_shape(batch_shape)
         self.num_particles = check_count("num_particles", num_particles, 1)
         if not isinstance(ess_threshold, Tensor):
             check_threshold(ess_threshold)
+        if gradient not in _GRADIENTS:
+            raise ValueError(f"gradient must be 'score', 'pathwise', 'drop' or 'soft', not {gradient!r}")
+        generator_option(generator)
         self.method, self.ess_threshold, self.gradient, self.alpha = method, ess_threshold, gradient, alpha
+        self.generator = generator
+        self._habits = Habits()
 
     def run(
         self,
-        observations: Tensor,
+        observations: Any,
         state: State | None = None,
         *,
         summarize: Callable[[State], Any] | None = None,
@@ -117,32 +88,48 @@ class ParticleFilter:
     ) -> Run:
         """Calls `update` on each of `observations` `[T, *batch, *event]`, starting from `state` if given.
 
+        `observations` may be a pytree, or the number of steps for a model that weighs without any.
         `summarize` maps each state to a pytree of tensors to keep, such as `State.mean`. `history` keeps
         what the smoothers need. Otherwise memory is flat in T, unless a gradient is being recorded.
         """
-        check_tensor("observations", observations)
-        if not observations.ndim or not len(observations):
-            raise ValueError(
-                f"observations must have shape [T, ...] with T >= 1, not {list(observations.shape)}"
-            )
+        count_steps(observations)
+        check_state(state)
+        return self.run_eagerly(observations, state, summarize, history)
+
+    def run_eagerly(
+        self, observations: Any, state: State | None, summarize: Callable[[State], Any] | None, history: bool
+    ) -> Run:
+        """`run`, as a loop in Python."""
         summaries, steps = [], []
-        for index in range(len(observations)):
-            state = self.update(state, observations[index])
+        for index in range(count_steps(observations)):
+            state = self.update(state, observation_at(observations, index))
             if summarize is not None:
                 summaries.append(summarize(state))
             if history:
                 steps.append((state.filtered_particles, state.filtered_log_weights, state.parents))
         assert state is not None
+        times = range(state.time + 1 - len(steps), state.time + 1)
         return Run(
             state.log_likelihood,
             state,
             stack_steps(summaries) if summaries else None,
-            History(range(state.time + 1 - len(steps), state.time + 1), *stack_steps(steps))
-            if steps
-            else None,
+            History(times, *stack_steps(steps)) if steps else None,
         )
 
-    def update(self, state: State | None, observation: Tensor) -> State:
+    def estimate(self, observations: Any, num_runs: int = 10) -> Estimate:
+        """The log-likelihood from `num_runs` independent runs, with its standard error and no gradient."""
+        num_runs = check_count("num_runs", num_runs, 2)
+        with torch.no_grad():
+            runs = torch.stack([self.run(observations).log_likelihood for _ in range(num_runs)], -1)
+        own = torch.eye(num_runs, dtype=torch.bool, device=runs.device)
+        without_each = runs[..., None, :].masked_fill(own, -math.inf).logsumexp(-1)
+        error = (
+            (without_each - without_each.mean(-1, keepdim=True)).square().mean(-1).mul(num_runs - 1).sqrt()
+        )
+        error = error.masked_fill((without_each == -math.inf).any(-1), math.inf)
+        return Estimate(runs.logsumexp(-1) - math.log(num_runs), error)
+
+    def update(self, state: State | None, observation: Any) -> State:
         """The state after one more observation `[*batch, *event]`. The first call takes None.
 
         A batch axis of size 1 shares the observation among filters. NaN means missing: the particles move
@@ -150,146 +137,164 @@ class ParticleFilter:
         may be partly missing. A filter that meets an impossible observation has log-likelihood -inf from
         then on, and leaves the others alone.
         """
-        if state is not None and not isinstance(state, State):
-            raise TypeError(f"state must be None or a State, such as run.state, not {type(state).__name__}")
-        model, shape = self.model, (*self.batch_shape, self.num_particles)
-        time = 0 if state is None else state.time + 1
-        y = self._with_particle_axis(observation)
-        proposal = getattr(model, "initial_proposal" if state is None else "proposal", None)
-        look_ahead = getattr(model, "look_ahead", None)
-        gap, threshold, hint = None, self.ess_threshold, y
-        if not surely_equal(y, y):
-            gap = find_gap(y, len(shape) - 1, _anchor(state, y))
-            threshold = gap.pause(threshold, self.batch_shape)
-            if proposal is not None or look_ahead is not None:
-                hint = self._stand_in(time, state, gap, y).where(gap.nan, y)
+        check_state(state)
+        if observation is not None:
+            _check_leaves("observation", observation)
+        if self.generator is None:
+            return self._update(state, observation)
+        with drawing_from(self.generator):
+            return self._update(state, observation)
 
-        if state is None:
-            one = (*self.batch_shape, 1)
-            prior = checked("initial", model.initial(), one)
-            guide = None if proposal is None else checked("initial_proposal", proposal(hint), one)
-            x, log_ratio = _move(prior, guide, gap, shape)
-            log_weights = torch.zeros(shape, device=x.device)
-            parents = torch.arange(shape[-1], device=x.device).expand(shape).contiguous()
-            log_likelihood = log_weights.new_zeros(self.batch_shape, dtype=torch.float64)
-        else:
-            x, log_weights, parents, log_likelihood = (
-                state.particles, state.log_weights, state.ancestors, state.log_likelihood
-            )  # fmt: skip
-            if log_weights.shape != shape:
-                raise ValueError(f"state has weights {list(log_weights.shape)}, but the filter {list(shape)}")
-            if look_ahead is not None:
-                favour = look_ahead(time, x if gap is None else gap.hide(x, ~gap.whole), hint)
-                check_companion("model.look_ahead", favour, shape, log_weights)
-                favour = favour if gap is None else favour.where(gap.whole, 0)
-                out = self._step((x, favour), log_weights, favour, threshold)
-                (x, favour), log_weights, parents = out.particles, out.log_weights, out.ancestors
-                log_likelihood = log_likelihood + out.log_evidence
+    def rules(self, observation: Any, traced: bool = False) -> Rules:
+        """The model's part in a step, at the precision of `observation`."""
+        wide = any([leaf.dtype is torch.float64 for leaf in tensors(observation)])
+        shape = (*self.batch_shape, self.num_particles)
+        return Rules(self.model, shape, wide, self.gradient, self._habits, traced)
 
-            def move(x: Tensor) -> Move:
-                prior = checked("transition", model.transition(time, x), shape)
-                if proposal is None:
-                    return _move(prior, None, gap, shape)
-                guide = proposal(time, x if gap is None else gap.hide(x, ~gap.whole), hint)
-                return _move(prior, checked("proposal", guide, shape), gap, shape)
-
-            x, log_ratio = move(x) if gap is None else gap.move(move, x)
-            if look_ahead is not None:
-                log_ratio = -favour if log_ratio is None else log_ratio - favour
-
-        scored = x if gap is None else gap.hide(x, gap.blind)
-        increments = log_prob(self._observation(time, scored, y), y, skip_nan=gap is not None)
-        increments = increments if log_ratio is None else increments + log_ratio
-        increments = increments if increments.shape == shape else increments.expand(shape)
+    def _update(self, state: State | None, observation: Any) -> State:
+        time, rules = 0 if state is None else state.time + 1, self.rules(observation)
+        since = None if tracing() else sequence_number()
+        seen, threshold = self._see(rules, state, observation)
+        parents = self._choose_parents(rules, time, state, seen, threshold)
+        move = rules.propose(time, parents.particles, seen)
+        x, increments = rules.weigh(time, move.particles, seen, total([move.log_ratio, parents.log_ratio]))
         # An auxiliary filter resamples only once it has seen the next observation.
-        out = self._step(x, log_weights, increments, threshold if look_ahead is None else 0.0)
-        return State(
-            time,
-            log_likelihood + out.log_evidence,
-            out.particles,
-            out.log_weights,
-            x,
-            out.filtered_log_weights,
-            out.ess,
-            out.ancestors,
-            parents,
-            None if gap is None or gap.anchor is None else heaviest(scored, out.filtered_log_weights),
-        )
+        out = self._resample(x, parents.log_weights, increments, 0.0 if rules.auxiliary else threshold)
+        evidence = _evidence(out, seen, move.log_guide)
+        if since is not None and not (rules.smooth and seen.gap is None and surely_finite(increments)):
+            _shield([evidence, x], since)
+        return _next_state(time, state, parents, seen, x, out, evidence)
 
-    def _step(
-        self, particles: Any, log_weights: Tensor, increments: Tensor, threshold: float | Tensor
+    def _see(self, rules: Rules, state: State | None, observation: Any) -> tuple[Seen, float | Tensor]:
+        """The observation with its gaps, and the threshold for resampling."""
+        if not may_be_missing(observation):
+            return rules.see(observation, False), self.ess_threshold
+        anchor = None
+        # Where every step is treated as a gap, an anchor would slow them all: only a gradient is worth it.
+        if state is not None and (can_read(state.log_weights) or torch.is_grad_enabled()):
+            anchor = state.anchor
+            if anchor is None:
+                anchor = heaviest(state.filtered_particles, state.filtered_log_weights)
+        seen = rules.see(observation, True, anchor)
+        assert seen.gap is not None
+        return seen, seen.gap.pause(self.ess_threshold, self.batch_shape)
+
+    def _choose_parents(
+        self, rules: Rules, time: int, state: State | None, seen: Seen, threshold: float | Tensor
+    ) -> _Parents:
+        """The last step's particles, which an auxiliary filter resamples in view of the observation."""
+        if state is not None:
+            if state.log_weights.shape != rules.shape:
+                raise ValueError(
+                    f"state has weights {list(state.log_weights.shape)}, but the filter {list(rules.shape)}"
+                )
+            rules.recording = time == 1 or state.log_likelihood.requires_grad
+            x = without_dead(state.particles, state.log_weights)
+            parents = _Parents(x, state.log_weights, state.ancestors, None, state.log_likelihood)
+        elif rules.early:
+            start = rules.start(seen.y)
+            parents = _Parents(start.particles, log_ratio=start.log_ratio)
+        else:
+            return _Parents()
+        rules.live = parents.log_weights
+        if not rules.auxiliary:
+            return parents
+        favour = rules.look_ahead(time, parents.particles, seen)
+        increments = favour if parents.log_ratio is None else favour + parents.log_ratio
+        out = self._resample((parents.particles, favour), parents.log_weights, increments, threshold)
+        (x, favour), rules.live = out.particles, out.log_weights
+        log_likelihood = total([parents.log_likelihood, out.log_evidence.double()])
+        return _Parents(x, out.log_weights, None if state is None else out.ancestors, -favour, log_likelihood)
+
+    def _resample(
+        self, particles: Any, log_weights: Tensor | None, increments: Tensor, threshold: float | Tensor
     ) -> Step:
         return step(
             particles,
-            log_weights,
+            torch.zeros(increments.shape, device=increments.device) if log_weights is None else log_weights,
             increments,
             method=self.method,
             ess_threshold=threshold,
-            gradient=self.gradient,
+            gradient=_GRADIENTS[self.gradient],
             alpha=self.alpha,
         )
 
-    def _with_particle_axis(self, observation: Tensor) -> Tensor:
-        check_tensor("observation", observation)
-        batch = self.batch_shape
-        if batch and not broadcasts(observation.shape[: len(batch)], batch):
-            raise ValueError(
-                f"an observation has shape {list(observation.shape)}, but must start with the filter's "
-                f"batch_shape {list(batch)}: add axes of size 1 to share it among filters"
-            )
-        return observation.unsqueeze(len(batch))
 
-    def _observation(self, time: int, x: Tensor, y: Tensor) -> Distribution:
-        rank = len(self.batch_shape) + 1
-        distribution = checked("observation", self.model.observation(time, x), x.shape[:rank])
-        if distribution.event_shape != y.shape[rank:]:
-            raise ValueError(
-                f"an observation has shape {list(y.shape[rank:])} after the filter's batch_shape "
-                f"{list(self.batch_shape)}, but model.observation has events {list(distribution.event_shape)}"
-            )
-        return distribution
-
-    def _stand_in(self, time: int, state: State | None, gap: Gap, y: Tensor) -> Tensor:
-        """A possible observation, to show the proposal and the look-ahead in place of NaN."""
-        one = (*self.batch_shape, 1)
-        if state is None:
-            x = draw(checked("initial", self.model.initial(), one), one)
-        else:
-            x = state.particles.narrow(len(one) - 1, 0, 1) if gap.anchor is None else gap.anchor
-        return feasible(self._observation(time, x, y), y)
+def _evidence(out: Step, seen: Seen, log_guide: Tensor | None) -> Tensor:
+    """The step's share of the log-likelihood, with the gradient that is due to it."""
+    evidence = out.log_evidence
+    if seen.gap is not None and evidence.requires_grad:
+        # Without an observation it is the mean score of the draws, which is pure noise.
+        evidence = evidence.detach().where(seen.gap.blind[..., 0], evidence)
+    return evidence if log_guide is None else evidence + guide_objective(log_guide, out.filtered_log_weights)
 
 
-def _anchor(state: State | None, y: Tensor) -> Tensor | None:
-    """None where every step is treated as a gap, unless a gradient is at stake: it would slow them all."""
-    if state is None or not (can_read(y) or torch.is_grad_enabled()):
-        return None
-    if state.anchor is not None:
-        return state.anchor
-    return heaviest(state.filtered_particles, state.filtered_log_weights)
+def _shield(results: Any, since: int) -> None:
+    recorded = [result for result in tensors(results) if result.requires_grad]
+    if recorded and can_read(recorded[0]):
+        shield(recorded, since)
 
 
-def _move(prior: Distribution, guide: Distribution | None, gap: Gap | None, shape: tuple[int, ...]) -> Move:
-    """Draws from the guide, but from the prior if there is none or a filter's observation is not whole.
+def _next_state(
+    time: int, state: State | None, parents: _Parents, seen: Seen, x: Any, out: Step, evidence: Tensor
+) -> State:
+    gap, particles, ancestors = seen.gap, out.particles, out.ancestors
+    log_likelihood = (
+        evidence.double() if parents.log_likelihood is None else parents.log_likelihood + evidence
+    )
+    died_at = ancestors.new_full(ancestors.shape[:-1], -1) if state is None else state.died_at
+    if not surely_finite(log_likelihood):
+        dead = ~(log_likelihood > -math.inf)
+        died_at = died_at.to(dead.device).masked_fill(dead & (died_at < 0), time)
+        if parents.particles is not None and can_read(dead):  # it stops, so that it cannot run away
+            particles = select(dead[..., None], parents.particles, particles)
+    anchored = gap is not None and gap.anchor is not None
+    return State(
+        time,
+        log_likelihood,
+        particles,
+        out.log_weights,
+        x,
+        out.filtered_log_weights,
+        out.ess,
+        ancestors,
+        identity(ancestors.shape, ancestors.device) if parents.indices is None else parents.indices,
+        heaviest(gap.hide(x, gap.blind), out.filtered_log_weights) if gap is not None and anchored else None,
+        died_at,
+    )
 
-    A draw that cannot be reparameterised passes its gradient through the weight instead, as p / stop(q).
-    """
-    has_density = type(prior).log_prob is not Distribution.log_prob
-    needs_score = not prior.has_rsample and has_density and torch.is_grad_enabled()
-    if guide is None:
-        x = draw(prior, shape)
-        if not needs_score:
-            return x, None
-        log_p = log_prob(prior, x)
-        return x, log_p - log_p.detach()
-    if guide.event_shape != prior.event_shape:
-        raise ValueError(
-            f"the proposal has event shape {list(guide.event_shape)}, but the state {list(prior.event_shape)}"
-        )
-    x = draw(guide, shape)
-    log_q = log_prob(guide, x)
-    log_q = log_q if guide.has_rsample else log_q.detach()
-    if gap is None:
-        return x, log_prob(prior, x) - log_q
-    x = select(gap.whole, x, draw(prior, shape))
-    log_p = log_prob(prior, x)
-    return x, (log_p - log_q).where(gap.whole, log_p - log_p.detach() if needs_score else 0)
+
+def check_batch_shape(batch_shape: Any) -> tuple[int, ...]:
+    """Requires a sequence of sizes."""
+    if not isinstance(batch_shape, Sequence):
+        raise TypeError(f"batch_shape must be a tuple of integers, not {type(batch_shape).__name__}")
+    return tuple(check_count("batch_shape", size, 0) for size in batch_shape)
+
+
+def check_state(state: Any) -> None:
+    """Requires None or a `State`."""
+    if state is not None and not isinstance(state, State):
+        raise TypeError(f"state must be None or a State, such as run.state, not {type(state).__name__}")
+
+
+def count_steps(observations: Any) -> int:
+    """Requires a pytree of tensors `[T, ...]`, or T itself, and returns T."""
+    if isinstance(observations, int):
+        return check_count("observations", observations, 1)
+    _check_leaves("observations", observations)
+    shapes = [list(leaf.shape) for leaf in tensors(observations)]
+    if not shapes or any([not shape or not shape[0] or shape[0] != shapes[0][0] for shape in shapes]):
+        found = shapes[0] if len(shapes) == 1 else shapes
+        raise ValueError(f"observations must have shape [T, ...] with one T >= 1, not {found}")
+    return shapes[0][0]
+
+
+def observation_at(observations: Any, index: int) -> Any:
+    """One step of what `run` takes."""
+    return None if isinstance(observations, int) else at(observations, index)
+
+
+def _check_leaves(name: str, tree: Any) -> None:
+    for path, leaf in named_leaves(tree):
+        if not isinstance(leaf, Tensor):
+            raise TypeError(f"{name}{path} must be a tensor, not {type(leaf).__name__}")

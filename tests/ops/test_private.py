@@ -108,3 +108,18 @@ def test_storage_users():
     assert private.storage_users(storage) == 2
     del view
     assert private.storage_users(storage) == 1
+
+
+def test_a_hook_can_run_its_node_again():
+    x, before, found = torch.zeros((), requires_grad=True), private.sequence_number(), []
+    y = x.exp()
+    assert before <= private.node_number(y.grad_fn) < private.sequence_number()
+    y.grad_fn.register_hook(lambda results, given: found.append(private.current_node()(3 * given[0])))
+    y.backward()
+    assert found == [3]
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_validates(default):
+    torch.distributions.Distribution.set_default_validate_args(default)
+    assert private.validates() is default

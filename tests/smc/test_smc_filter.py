@@ -21,7 +21,7 @@ def many(model, y, num_filters, num_particles, **options):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("gradient", ["stop_gradient", "soft"])
+@pytest.mark.parametrize("gradient", ["score", "soft"])
 @pytest.mark.parametrize("y", [Y, GAPS], ids=["whole", "gaps"])
 def test_the_likelihood_is_unbiased_with_few_particles(kind, gradient, y):
     estimates = many(kind(), y, 10_000, 8, gradient=gradient, ess_threshold=0.8)
@@ -61,8 +61,9 @@ def scores(kind, y, **options):
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("y", [Y, GAPS], ids=["whole", "gaps"])
-def test_the_gradient_converges_to_the_true_score(kind, y):
-    assert_mean(*scores(kind, y, ess_threshold=1), slack=0.01)
+@pytest.mark.parametrize("gradient", ["score", "pathwise"])
+def test_the_gradient_converges_to_the_true_score(kind, y, gradient):
+    assert_mean(*scores(kind, y, ess_threshold=1, gradient=gradient), slack=0.01)
 
 
 def test_dropping_the_gradient_of_resampling_stays_biased():
@@ -154,7 +155,7 @@ def test_a_large_state_in_half_precision_is_not_an_overflow():
 def test_a_forecast_keeps_its_gradient():
     a = torch.tensor(1.5, requires_grad=True)
     model = replaced(Bootstrap, a=a, q=1e-4, initial=lambda: td.Normal(1.0, 1e-4))
-    forecast = smc.ParticleFilter(model, 10).run(torch.full((5,), NAN)).state.mean()
+    forecast = smc.ParticleFilter(model, 10, gradient="pathwise").run(torch.full((5,), NAN)).state.mean()
     assert_close((forecast, *torch.autograd.grad(forecast, a)), (a**4, 4 * a**3), atol=0.01, rtol=0)
 
 
@@ -224,7 +225,8 @@ def test_any_distribution_may_be_missing(name):
     model.initial = lambda: td.Normal(shift, 1e-4)
     model.observation = lambda t, x: family(x)
     model.initial_proposal = lambda y: td.Normal(shift + 0 * y.flatten(1).sum(-1, keepdim=True), 1e-4)
-    state = smc.ParticleFilter(model, 4, batch_shape=(2,)).update(None, torch.stack([value, value * NAN]))
+    particle_filter = smc.ParticleFilter(model, 4, batch_shape=(2,), gradient="pathwise")
+    state = particle_filter.update(None, torch.stack([value, value * NAN]))
     expected = torch.stack([family(shift[0, 0]).log_prob(value), torch.tensor(0.0)]).double()
     assert_close(state.log_likelihood, expected, atol=2e-3, rtol=0)
     gradients = (torch.autograd.grad(result.sum(), shift) for result in (state.log_likelihood, expected))
@@ -234,7 +236,8 @@ def test_any_distribution_may_be_missing(name):
 def test_an_observation_outside_the_support_kills_particles_or_one_filter():
     width = torch.ones(2, 1, requires_grad=True)
     model = Bootstrap()
-    model.observation = lambda t, x: td.Uniform(x - width, x + width)
+    model.initial = lambda: td.Normal(0, width)
+    model.observation = lambda t, x: td.Uniform(x - 1, x + 1)
     run = smc.ParticleFilter(model, 20_000, batch_shape=(2,)).run(torch.tensor([[0, 99], [NAN, 0]]))
     assert run.log_likelihood.tolist() == pytest.approx(
         [math.log(math.erf(0.5**0.5) / 2), -math.inf], abs=0.02
@@ -405,7 +408,6 @@ def replaced(kind, **methods):
             Y,
         ),
         ("model.observation .*Independent", replaced(Pair, observation=lambda t, x: td.Normal(x, 1)), (), Y),
-        ("model.transition must return", replaced(Bootstrap, transition=lambda t, x: x), (), Y),
         ("model.look_ahead", replaced(Bootstrap, look_ahead=lambda t, x, y: y), (), Y),
         ("proposal", replaced(Pair, initial_proposal=lambda y: td.Normal(0, 1)), (), both(Y)),
         ("partly NaN", Joint(), (), torch.stack([Y, GAPS], -1)),
