@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from particlerl.kernels.launch import DTYPES, SIZES, ceil_div, convert, exp, launch, load, power_of_two, store
+from particlerl.kernels.launch import DTYPES, SIZES, ceil_div, convert, exp, launch, load, store
 from particlerl.ops import layout
 
 HALF_LOG_TWO_PI = tl.constexpr(math.log(2 * math.pi) / 2)
@@ -36,7 +36,7 @@ def _log1p_unit(x: tl.tensor) -> tl.tensor:
     s = x / (x + 2)
     series = tl.full(x.shape, 2 / (2 * TERMS - 1), x.dtype)
     for n in tl.static_range(TERMS - 2, -1, -1):
-        series = series * (s * s) + 2 / (2 * n + 1)
+        series = tl.fma(series, s * s, tl.full([], 2 / (2 * n + 1), x.dtype))
     return s * series
 
 
@@ -74,17 +74,16 @@ def _bernoulli_backward(x: tl.tuple) -> tl.tuple:
 @triton.jit
 def _proposal(x: tl.tuple) -> tl.tuple:
     q_mean, q_std, p_mean, p_std, noise = x
-    sample = q_mean + q_std * noise
-    score = (sample - p_mean) / p_std
-    log_ratio = 0.5 * (noise * noise - score * score) + tl.log(q_std / p_std)
-    return _nan_unless(q_std > 0, _nan_unless(p_std > 0, log_ratio)), sample
+    score = (q_mean - p_mean + q_std * noise) / p_std
+    log_ratio = 0.5 * (noise - score) * (noise + score) + (tl.log(q_std) - tl.log(p_std))
+    return _nan_unless(q_std > 0, _nan_unless(p_std > 0, log_ratio)), q_mean + q_std * noise
 
 
 @triton.jit
 def _proposal_backward(x: tl.tuple) -> tl.tuple:
     # log q(z) is -noise² / 2 - log q_std plus a constant, and log p(z) is a normal density at the sample.
     q_mean, q_std, p_mean, p_std, noise, grad, grad_sample = x
-    through_p, grad_p_mean, grad_p_std = _normal_backward((q_mean + q_std * noise, p_mean, p_std, grad))
+    through_p, grad_p_mean, grad_p_std = _normal_backward((q_std * noise, p_mean - q_mean, p_std, grad))
     total = grad_sample + through_p
     grad_q_std = _times(total, noise) + _times(grad, 1 / q_std)
     return total, grad_q_std, grad_p_mean, grad_p_std, _times(total, q_std) + _times(grad, noise)
@@ -97,14 +96,28 @@ _FORMULAS = {
 }
 
 
+def _encode(size: int, aligned: bool) -> int:
+    """Hides from Triton whether 16 divides a size or a stride, since it would compile a kernel for each case.
+
+    `do_not_specialize` does not reach into tuples. 1 stays 1, and so a constant. With `aligned`, a multiple
+    of 8 shows, which allows wide loads.
+    """
+    return 2 * size - (not aligned or size % 8 != 0)
+
+
+@triton.jit
+def _decode(code: tl.tensor) -> tl.tensor:
+    return code - (code >> 1)
+
+
 @triton.jit
 def _offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """The offsets of flat indices into some axes, innermost first."""
     offsets = tl.zeros_like(index)
     for axis in tl.static_range(len(sizes) - 1):
-        offsets += index % sizes[axis] * strides[axis]
-        index //= sizes[axis]
-    return offsets + index * strides[len(sizes) - 1]
+        offsets += index % _decode(sizes[axis]) * _decode(strides[axis])
+        index //= _decode(sizes[axis])
+    return offsets + index * _decode(strides[len(sizes) - 1])
 
 
 @triton.jit
@@ -132,8 +145,8 @@ def evaluate(
     result_strides: tl.tuple,
     kept_sizes: tl.tuple,
     walked_sizes: tl.tuple,
-    kept_size: tl.tensor,
-    walked_size: tl.tensor,
+    kept_code: tl.tensor,
+    walked_code: tl.tensor,
     parts: tl.tensor,
     FORMULA: tl.constexpr,
     POSITIONS: tl.constexpr,
@@ -146,7 +159,9 @@ def evaluate(
     """Strides are pairs, for the kept and the walked axes, with None for an array that is constant there.
 
     `parts` programs take turns along the walk, which is the block's `AXIS`, and each writes its own sums.
+    Sizes and strides are encoded.
     """
+    kept_size, walked_size = _decode(kept_code), _decode(walked_code)
     part = (tl.program_id(0) % parts).to(INDEX)
     index = tl.expand_dims((tl.program_id(0) // parts).to(INDEX) * KEPT + tl.arange(0, KEPT), AXIS)
     kept = (index, index < kept_size, kept_sizes)
@@ -190,28 +205,42 @@ class _Pass(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+def _block(size: int, walked: bool) -> tuple[int, int]:
+    """A block's extent along the innermost axes, which hold `size` elements, and along the others.
+
+    There are few to choose from, since each is a kernel to compile. A thread walks a very short row alone,
+    which leaves no lane idle and no sum to take across lanes.
+    """
+    block = SIZES.block // 2
+    if size <= 4:
+        return (1, block // 2) if walked else (4, block // 4)
+    inner = 8 if size < 32 else 32 if size < 256 else block if walked and size >= 2 * block else block // 4
+    return inner, block // inner
+
+
 def _plan_pass(loop: layout.Loop, formula: Any, dtype: torch.dtype) -> _Pass:
     axes = range(len(loop.sizes) - 1, -1, -1)
     walked = [axis for axis in axes if loop.summed[axis]] or [axes[0]]
     kept = [axis for axis in axes if axis not in walked]
 
-    def pick(values: tuple[int, ...], group: list[int]) -> tuple[int, ...]:
-        return tuple([values[axis] for axis in group]) or (1,)
+    kept_size, walked_size = (math.prod([loop.sizes[axis] for axis in group]) for group in (kept, walked))
+    # Neighbouring threads go along the innermost axis, so that is the block's last.
+    walks_innermost = walked[0] == axes[0]
+    inner, outer = _block(walked_size if walks_innermost else kept_size, walks_innermost)
+    aligned = inner >= 32 and loop.sizes[-1] % 8 == 0
+
+    def shape(group: list[int]) -> tuple[int, ...]:
+        return tuple([_encode(loop.sizes[axis], aligned and axis == axes[0]) for axis in group]) or (1,)
+
+    def pick(strides: layout.Strides, group: list[int]) -> tuple[int, ...]:
+        return tuple([_encode(strides[axis], aligned and strides[-1] == 1) for axis in group]) or (1,)
 
     def pair(strides: layout.Strides) -> tuple[Any, ...]:
         return tuple([pick(strides, g) if any(strides[axis] for axis in g) else None for g in (kept, walked)])
 
-    sizes = pick(loop.sizes, kept), pick(loop.sizes, walked)
-    kept_size, walked_size = map(math.prod, sizes)
-    # Neighbouring threads go along the innermost axis, so that is the block's last, and gets its share first.
-    walks_innermost = walked[0] == axes[0]
-    inner_size, outer_size = (walked_size, kept_size) if walks_innermost else (kept_size, walked_size)
-    block = SIZES.block // 2
-    inner = min(power_of_two(inner_size), block if walks_innermost else block // 4)
-    outer = min(block // inner, max(power_of_two(outer_size), 128 // inner))
     kept_block, walked_block = (outer, inner) if walks_innermost else (inner, outer)
     groups, steps = ceil_div(kept_size, kept_block), ceil_div(walked_size, walked_block)
-    parts = steps
+    parts = steps if inner > 1 else 1
     if any(loop.summed):  # a second launch must pay for itself, but long running sums would lose precision
         parts = max(min(SIZES.programs // groups, steps // 8), ceil_div(steps, 256))
     arrays = [*loop.operands, *loop.results.values()]
@@ -220,7 +249,9 @@ def _plan_pass(loop: layout.Loop, formula: Any, dtype: torch.dtype) -> _Pass:
     result_pairs = [(pick(strides, kept), pair(strides)[1]) for strides in loop.results.values()]
     summed = {position: x[1] is None for position, x in zip(loop.results, result_pairs, strict=True)}
     arguments = (
-        tuple(map(pair, loop.operands)), tuple(result_pairs), *sizes, kept_size, walked_size, parts,
+        tuple(map(pair, loop.operands)), tuple(result_pairs), shape(kept), shape(walked),
+        _encode(kept_size, aligned and not walks_innermost),
+        _encode(walked_size, aligned and walks_innermost), parts,
         formula, tuple(loop.results), DTYPES[dtype], index, int(walks_innermost), kept_block, walked_block,
     )  # fmt: skip
     return _Pass(groups * parts, inner * outer, parts, summed, arguments)

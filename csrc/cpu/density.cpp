@@ -57,9 +57,13 @@ struct Proposal : Formula<5, 2> {
   template <class V, class T = Lane<V>>
   PRL_INLINE static void apply(const V (&in)[5], V (&out)[2]) {
     const auto& [q_mean, q_std, p_mean, p_std, noise] = in;
-    const V sample = q_mean + q_std * noise, score = (sample - p_mean) / p_std;
-    out[0] = p_std > 0 ? T(0.5) * (noise * noise - score * score) + log(q_std / p_std) : splat(kNan<T>);
-    out[1] = sample;
+    const V score = (q_mean - p_mean + q_std * noise) / p_std, ratio = q_std / p_std;
+    const auto ordinary = (p_std > 0) & (ratio >= std::numeric_limits<T>::min()) & (ratio < kInfinity<T>);
+    V log_ratio = log_normal(ratio);
+    if (__builtin_expect(negative_lanes(~ordinary), 0))
+      log_ratio = ordinary ? log_ratio : log(q_std) - log(p_std);
+    out[0] = T(0.5) * (noise - score) * (noise + score) + log_ratio;
+    out[1] = q_mean + q_std * noise;
   }
 };
 
@@ -68,7 +72,7 @@ struct ProposalBackward : Formula<7, 5> {
   template <class V>
   PRL_INLINE static void apply(const V (&in)[7], V (&out)[5]) {
     const auto& [q_mean, q_std, p_mean, p_std, noise, grad, grad_sample] = in;
-    const V of_p[] = {q_mean + q_std * noise, p_mean, p_std, grad};
+    const V of_p[] = {q_std * noise, p_mean - q_mean, p_std, grad};
     V through_p[3];
     NormalBackward::apply(of_p, through_p);
     const V total = grad_sample + through_p[0];

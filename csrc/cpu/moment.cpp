@@ -29,13 +29,15 @@ struct Particles {
     }
   }
 
-  // Adds up weight * value, or if Central weight * (value - mean)^2. At most 32 terms meet in a lane of T.
+  // Adds up scale * weight * value, or if Central the same of (value - mean)^2, whose factors meet the weight
+  // one by one. At most 32 terms meet in a lane of T.
   template <bool Central>
-  void add(Index begin, Index end, const T* mean, double* sums) const {
+  void add(Index begin, Index end, const T* mean, T scale, double* sums) const {
     const auto term = [](Vector<T> weight, Vector<T> value, Vector<T> centre) PRL_BODY {
-      return times(weight, Central ? (value - centre) * (value - centre) : value);
+      return weight == 0 ? weight : Central ? weight * (value - centre) * (value - centre) : weight * value;
     };
-    for_blocks(begin, end, [&](Index first, int size, const T* weights) PRL_BODY {
+    for_blocks(begin, end, [&](Index first, int size, T* weights) PRL_BODY {
+      for (int i = 0; scale != 1 && i < size; ++i) weights[i] *= scale;
       if (width == 1) {
         const Vector<T> centre = splat(Central ? *mean : T(0));
         Vector<T> sum{};
@@ -65,21 +67,30 @@ struct Particles {
     });
   }
 
-  // The shape alone decides where the sum is split, so the number of threads changes no bit.
+  // The shape alone decides where the sum is split, so the number of threads changes no bit. A sum that is
+  // not finite is taken again with weights that add up to less than 1. Always doing so would make small terms
+  // subnormal.
   template <bool Central>
-  void average(const T* mean, T* result, Scratch<double>& scratch, int threads) const {
+  void average(const T* mean, T* result, Scratch<double>& scratch, int threads, T scale = 1) const {
     const Index splits = std::min<Index>(blocks(), 32), stride = ceil_div(width, kLanes<T>) * kLanes<T>;
     double* const sums = scratch.reserve(splits * stride);
     for_ranges(splits, row.count / splits * (1 + width / 4), threads, [&](Index begin, Index end) {
       fill(sums + begin * stride, (end - begin) * stride, 0);
       for (Index s = begin; s < end; ++s) {
-        add<Central>(blocks() * s / splits, blocks() * (s + 1) / splits, mean, sums + s * stride);
+        add<Central>(blocks() * s / splits, blocks() * (s + 1) / splits, mean, scale, sums + s * stride);
       }
     });
     for (Index s = 1; s < splits; ++s) {
       for (Index j = 0; j < width; ++j) sums[j] += sums[s * stride + j];
     }
-    for (Index j = 0; j < width; ++j) result[j] = sums[j] / row.total();
+    bool overflowed = false;
+    for (Index j = 0; j < width; ++j) {
+      if (scale == 1 || !std::isfinite(result[j])) result[j] = sums[j] / (scale * row.total());
+      overflowed |= !std::isfinite(sums[j]);
+    }
+    if (overflowed && scale == 1 && row.total() >= 1) {
+      average<Central>(mean, result, scratch, threads, std::ldexp(T(1), -2 - std::ilogb(row.total())));
+    }
   }
 
   // With d = value - mean: the mean has d/d value = W and d/d log-weight = W d. The variance has 2 W d and
@@ -88,15 +99,16 @@ struct Particles {
   void differentiate(const T* mean, const T* variance, const T* grad, T* grad_log_weights, T* grad_values,
                      int threads) const {
     const T scale = 1 / row.total();
-    const auto weighted = [](Vector<T> weight, Vector<T> value)
-                              PRL_BODY { return value == 0 ? value : times(weight, value); };
     // Writes the gradient of some values, and returns their terms of the weights' gradient.
     const auto pointwise = [=](Index offset, auto lanes, Vector<T> weight, auto column) PRL_BODY {
-      const Vector<T> upstream = column(grad), d = load(values + offset, lanes) - column(mean);
-      if (grad_values) {
-        store(grad_values + offset, weighted(weight, Central ? times(upstream, d + d) : upstream), lanes);
-      }
-      return times(upstream, Central ? d * d - column(variance) : d);
+      const Vector<T> upstream = column(grad),
+                      half = T(0.5) * load(values + offset, lanes) - T(0.5) * column(mean);
+      const Vector<T> weighted = (weight + weight) * half;  // W d, where d and d^2 alone may overflow
+      const auto chain = [&](Vector<T> slope) PRL_BODY {
+        return (weight == 0) | (upstream == 0) ? Vector<T>{} : upstream * slope;
+      };
+      if (grad_values) store(grad_values + offset, chain(Central ? weighted + weighted : weight), lanes);
+      return chain(Central ? (weighted + weighted) * half - weight * column(variance) : weighted);
     };
     for_ranges(blocks(), kBlock * (1 + width / 4), threads, [&](Index begin, Index end) {
       for_blocks(begin, end, [&](Index first, int size, T* weights) PRL_BODY {
@@ -117,7 +129,7 @@ struct Particles {
           totals[i] = sum_lanes(sum);
         }
         for_vectors<T>(size, [&](Index i, auto lanes) PRL_BODY {
-          store(grad_log_weights + first + i, weighted(load(weights + i), load(totals + i, lanes)), lanes);
+          store(grad_log_weights + first + i, load(totals + i, lanes), lanes);
         });
       });
     });

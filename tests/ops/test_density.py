@@ -184,3 +184,35 @@ X = torch.ones(2, 3, 4)
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("q", "p", "noise", "expected"),
+    [
+        ((0, 1e-30), (0, 1e20), 0, -50 * math.log(10)),
+        ((0, 1e20), (0, 1e-30), 0, 50 * math.log(10)),
+        ((1e4, 1e-4), (1e4, 1e-4), 1, 0),
+        ((1e4, 1e-4), (1e4, 2e-4), 2, 1.5 - math.log(2)),
+        ((0, 1), (0, 1), 1e20, 0),
+    ],
+)
+def test_proposals_at_extreme_scales(on, q, p, noise, expected):
+    inputs = leaves(*on(torch.tensor([*q, *p], dtype=torch.float32))[:, None, None])
+    _, log_ratio = prl.sample_proposal(*inputs, noise=on(torch.full((1, 1), float(noise))))
+    assert log_ratio.item() == pytest.approx(expected, rel=1e-6, abs=1e-6)
+    (grad,) = torch.autograd.grad(log_ratio, inputs[2])
+    assert grad.item() == pytest.approx(q[1] * noise / p[1] ** 2, rel=1e-6)
+
+
+@pytest.mark.parametrize("width", [4, 5, 31, 32, 40, 255, 256, 2048, 2051])
+def test_each_block_shape(backend, width):
+    inputs = leaves(
+        *map(backend, [torch.randn(2, 1, width), torch.randn(2, 3, width), torch.rand(width) + 1])
+    )
+    wide = doubles(*inputs)
+    actual = prl.normal_log_prob(*inputs, event_dims=1)
+    expected = torch.distributions.Normal(*wide[1:]).log_prob(wide[0]).sum(-1)
+    for a, b in zip(
+        [actual, *gradients([actual], inputs)], [expected, *gradients([expected], wide)], strict=True
+    ):
+        close(a, b)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -104,3 +106,28 @@ def test_pytrees_dtypes_and_empty_batches(summary):
 def test_a_bad_level_is_named(q):
     with pytest.raises(ValueError, match="q must"):
         prl.weighted_quantile(torch.zeros(3), torch.zeros(3), q)
+
+
+@pytest.mark.parametrize("event", [(), (3,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_moments_overflow_only_if_their_value_does(on, event, dtype):
+    most = torch.finfo(dtype).max
+    root = math.sqrt(most)
+
+    def moment(function, values, log_w):
+        values = torch.tensor(values, dtype=dtype).view(-1, *[1] * len(event)).expand(-1, *event)
+        inputs = leaves(on(values), on(torch.tensor(log_w, dtype=dtype)))
+        result = function(*inputs).flatten()[-1]
+        grads = torch.autograd.grad(result, inputs)
+        assert grads[0].isfinite().all()
+        return result.item(), grads[1][-1].item()
+
+    assert moment(prl.weighted_mean, [most / 2] * 64, [0] * 64)[0] == pytest.approx(most / 2, rel=1e-6)
+    assert moment(prl.weighted_variance, [-root / 2, root / 2] * 50, [0] * 100)[0] == pytest.approx(most / 4)
+    rare = math.exp(-23) * 100 * most
+    assert moment(prl.weighted_variance, [0, 10 * root], [0, -23]) == pytest.approx((rare, rare), rel=1e-5)
+    rare = math.exp(-23) * 1.5 * most
+    expected = -0.75 * most, rare
+    assert moment(prl.weighted_mean, [-0.75 * most, 0.75 * most], [0, -23]) == pytest.approx(
+        expected, rel=1e-5
+    )

@@ -295,9 +295,10 @@ def _bernoulli_backward(value: Tensor, logits: Tensor, grad: Tensor) -> tuple[Te
 def _proposal(
     q_mean: Tensor, q_std: Tensor, p_mean: Tensor, p_std: Tensor, noise: Tensor
 ) -> tuple[Tensor, ...]:
-    drawn = q_mean + q_std * noise
-    log_ratio = 0.5 * (noise * noise - ((drawn - p_mean) / p_std) ** 2) + (q_std / p_std).log()
-    return log_ratio.where((q_std > 0) & (p_std > 0), math.nan), drawn
+    # The score does not come from the sample, whose rounding may exceed `p_std`.
+    score = (q_mean - p_mean + q_std * noise) / p_std
+    log_ratio = 0.5 * (noise - score) * (noise + score) + (q_std.log() - p_std.log())
+    return log_ratio.where((q_std > 0) & (p_std > 0), math.nan), q_mean + q_std * noise
 
 
 def _proposal_backward(
@@ -310,7 +311,7 @@ def _proposal_backward(
     grad_sample: Tensor,
 ) -> tuple[Tensor, ...]:
     # log q(z) is -noise² / 2 - log q_std plus a constant, and log p(z) is a normal density at the sample.
-    through_p, grad_p_mean, grad_p_std = _normal_backward(q_mean + q_std * noise, p_mean, p_std, grad)
+    through_p, grad_p_mean, grad_p_std = _normal_backward(q_std * noise, p_mean - q_mean, p_std, grad)
     total = grad_sample + through_p
     grad_q_std = _times(total, noise) + _times(grad, 1 / q_std)
     return total, grad_q_std, grad_p_mean, grad_p_std, _times(total, q_std) + _times(grad, noise)
@@ -353,7 +354,8 @@ def moment(log_weights: Tensor, values: Tensor, central: bool) -> tuple[Tensor, 
     total = _sum(weights, [axis])  # the rounding of log W, which grows with log K, would scale every result
     moments = [_sum(_times(weights, values), [axis]) / total]
     if central:
-        moments.append(_sum(_times(weights, (values - moments[0]) ** 2), [axis]) / total)
+        d = values - moments[0]
+        moments.append(_sum(_times(_times(weights, d), d), [axis]) / total)  # d² alone may overflow
     return _results(*[result.squeeze(axis) for result in moments])
 
 
@@ -363,10 +365,11 @@ def moment_backward(
     # With d = value - mean: the mean has d/d value = W and d/d log-weight = W d. The variance has 2 W d and
     # W (d² - variance).
     weights, axis = _weights_like(values, log_weights), log_weights.ndim - 1
-    grad, d = grad.unsqueeze(axis), values - mean.unsqueeze(axis)
-    terms = d if variance is None else d * d - variance.unsqueeze(axis)
-    factors = [_sum(_times(grad, terms), range(axis + 1, values.ndim))]
-    if of_values:
-        factors.append(grad if variance is None else _times(grad, 2 * d))
-    first, *others = [_times(weights, factor).masked_fill(factor == 0, 0) for factor in factors]
-    return _results(first.view(log_weights.shape), *others)
+    grad, half = grad.unsqueeze(axis), 0.5 * values.to(mean.dtype) - 0.5 * mean.unsqueeze(axis)
+    terms = weighted = _times(2 * weights, half)  # W d, where d and d² alone may overflow
+    if variance is not None:
+        terms = _times(2 * weighted, half) - _times(weights, variance.unsqueeze(axis))
+    factors = [terms, weights if variance is None else 2 * weighted][: 1 + of_values]
+    first, *others = [_times(grad, factor).masked_fill(factor == 0, 0) for factor in factors]
+    first = _sum(first, range(axis + 1, values.ndim))
+    return _results(first.view(log_weights.shape), *[other.expand(values.shape) for other in others])
