@@ -6,7 +6,7 @@ half precision at once, since the interpreter cannot compute in bfloat16.
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import triton
@@ -14,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 from triton.runtime import driver
+
+from particlerl.ops.cache import Cache
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
@@ -60,21 +62,6 @@ def row_block(rows: int, size: int) -> tuple[int, int]:
     """The block of a program that holds whole rows. It packs more of them once there are plenty."""
     columns = max(power_of_two(size), 16)
     return max((512 if rows >= 4 * SIZES.programs else 128) // columns, 1), columns
-
-
-Value = TypeVar("Value")
-
-
-class Cache(dict[Hashable, Value]):
-    """A dict that starts afresh when it is full. Read it as `cache.get(key) or cache.add(key, ...)`."""
-
-    MOST_KEYS = 4096
-
-    def add(self, key: Hashable, value: Value) -> Value:
-        if len(self) >= self.MOST_KEYS:
-            self.clear()
-        self[key] = value
-        return value
 
 
 class Launch:

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from particlerl.kernels import expand, gather, tiles
 from particlerl.kernels.gather import Leaves
-from particlerl.kernels.launch import DTYPES, SIZES, Cache, Launch, ceil_div, exp, row_block, signature
+from particlerl.kernels.launch import DTYPES, SIZES, Launch, ceil_div, exp, row_block, signature
 from particlerl.kernels.probes import check_uniforms
 from particlerl.kernels.resample import row_ancestors
 from particlerl.kernels.weights import Arrays, add, row_sum, summarize, weigh, write_weights
+from particlerl.ops.cache import Cache
 from particlerl.ops.outputs import compute_dtype
 
 Plan = Callable[[Arrays, float, Leaves, Leaves], None]
