@@ -16,6 +16,7 @@ from particlerl.ops.backends.triton import (  # noqa: F401
     moment,
     moment_backward,
     normalize_backward,
+    sample,
     step_backward,
 )
 from particlerl.ops.methods import METHODS, check_gpu_row

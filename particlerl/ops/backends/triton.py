@@ -11,12 +11,13 @@ from torch import Tensor
 from particlerl.kernels import backward as _backward
 from particlerl.kernels import density as _density
 from particlerl.kernels import gather as _gather
+from particlerl.kernels import sample as _sample
 from particlerl.kernels import step as _step
 from particlerl.kernels.backward import Gradients
 from particlerl.kernels.launch import INTERPRETED, probe  # noqa: F401
 from particlerl.kernels.weights import Arrays
 from particlerl.ops import outputs
-from particlerl.ops.backends.pointers import parts, plain, readable
+from particlerl.ops.backends.pointers import parts, plain, readable, repeated
 from particlerl.ops.backends.reference import moment, moment_backward  # noqa: F401
 from particlerl.ops.methods import check_gpu_row
 
@@ -143,3 +144,9 @@ def density(kind: str, event_dims: int, *operands: Tensor) -> tuple[Tensor, ...]
 
 def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, ...]:
     return _density.run(kind, True, needs, readable(operands))
+
+
+def sample(law: str, seeds: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+    results = (draws,) = outputs.sample(law, seeds, *parameters)
+    _sample.run(law, plain(seeds), [repeated(parameter, draws.dtype) for parameter in parameters], draws)
+    return results
