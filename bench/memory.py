@@ -13,7 +13,8 @@ from typing import Any
 import tyro
 from train import Task, training
 
-from particlerl.presets import PAPER, PAPER_PIXELS
+from particlerl.agents.presets import PAPER, PAPER_PIXELS
+from particlerl.run import host
 
 
 def _peak() -> float:
@@ -22,6 +23,7 @@ def _peak() -> float:
 
 def peaks(task: Task, iterations: int, settings: dict[str, Any]) -> list[tuple[int, float]]:
     """The steps so far and the peak in MiB, after each iteration."""
+    host.retain_memory()
     start, steps, result = _peak(), 0, []
     with training(task, agent="joint", device="cpu", **settings) as iterate:
         for _ in range(iterations):

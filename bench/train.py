@@ -7,11 +7,14 @@ Each agent runs beside its plain baseline: the same settings in float32, eager, 
 end. "Forward" is all that is not environment, backward or optimiser. On a GPU the shares are the host's.
 """
 
+import json
+import runpy
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -20,27 +23,29 @@ import tyro
 from harness import measure
 
 import particlerl as prl
-from particlerl import heap
 from particlerl.agents import AGENTS, Agent, configure
+from particlerl.agents.settings import Flags
 from particlerl.cli import plain_errors
-from particlerl.config import JsonObject
-from particlerl.envs.make import envs_for, spaces_of
-from particlerl.graphs import WARM_UP_CALLS
+from particlerl.config import Config
+from particlerl.envs.make import envs_for, probe, spaces_of
+from particlerl.envs.stream import Stream
 from particlerl.info import describe
-from particlerl.learners.optimizers import Descent
-from particlerl.learners.perceptron import Perceptron
-from particlerl.stream import Stream
-from particlerl.train import using_threads
+from particlerl.learners.optimizer import Optimizer
+from particlerl.run import host
+from particlerl.run.graphs import WARM_UP_CALLS
+from particlerl.run.loop import runtime_for
 
 Task = Literal["vector", "pong"]
 HIKE, MAZE, PONG = "particlerl/MountainHike-v0", "particlerl/TMaze-v0", "ALE/Pong-v5"
 Q_AGENTS = ("dqn", "dbqn", "drqn", "adrqn", "ddrqn")
 NOT_ON_PONG = ("dbqn", "vrm")  # one needs a tabular model, and the other continuous actions
+# A shorter warm-up and a smaller buffer leave the cost of a step as it is.
+SHORT = {"warmup": 500, "replay_size": 20_000, "pretraining": 1}
+OPTIONAL = (*SHORT, "cuda_graphs")  # for the agents that have them
 PARTS = [
     ("environment", Stream, "step"),
     ("backward", torch.Tensor, "backward"),
-    ("backward", Perceptron, "differentiate"),  # with its forward pass
-    ("optimiser", Descent, "apply"),
+    ("optimiser", Optimizer, "apply"),
 ]
 
 
@@ -51,23 +56,21 @@ def training(task: Task, **settings: Any) -> Iterator[Callable[[], int]]:
     settings = (
         {"env": PONG, "flicker": 0.5} if pong else {"env": MAZE if name in Q_AGENTS else HIKE}
     ) | settings
-    # A shorter warm-up and a smaller buffer leave the cost of a step as it is.
-    short = {"warmup": 500, "replay_size": 20_000, "pretraining": 1}
-    short = {key: value for key, value in short.items() if key not in AGENTS[name].unread}
-    config = configure(pixels=pong, atari=pong, **short | settings)
-    with closing(envs_for(config, config.num_envs)) as envs, heap.retained(), using_threads(config.threads):
+    own = Flags(settings).table
+    settings = {key: value for key, value in (SHORT | settings).items() if key in own or key not in OPTIONAL}
+    config = configure(probe(Config(**settings), None), **settings)
+    with closing(envs_for(config, config.num_envs)) as envs, host.using_threads(config.threads):
         torch.manual_seed(config.seed)
         agent = Agent(spaces_of(envs), config, config.device)
-        learner = agent.recipe.learner(agent.network.train(), config)
+        learner = agent.recipe.learner(agent.network.train(), config, runtime_for(agent))
         stream = Stream(envs, agent.preprocess, config.seed, learn=True)
 
         def iterate() -> int:
             learner.iterate(stream, 0.0)
             return config.num_envs * config.rollout
 
-        while stream.steps <= config.history + config.overlap * config.rollout or not getattr(
-            learner, "warm", True
-        ):
+        lead = config.get("history", 0) + config.get("overlap", 0) * config.rollout
+        while stream.steps <= lead or not learner.trained:
             iterate()
         if agent.network.device.type == "cuda":  # until every graph is captured
             for _ in range(WARM_UP_CALLS + 2):
@@ -103,21 +106,24 @@ def speed(task: Task, seconds: float, **settings: Any) -> tuple[float, list[floa
 
 
 def peer_speed(task: Task, device: str) -> float:
-    """sb3-contrib's RecurrentPPO: as in recurrent_ppo.py on vectors, and with our pixel settings on Pong."""
+    """sb3-contrib's RecurrentPPO: as in the experiments on vectors, and with our pixel settings on Pong."""
     import gymnasium
-    from recurrent_ppo import PEER, PEER_ENVS
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.env_util import make_vec_env
 
+    peer = runpy.run_path(str(Path(__file__).parents[1] / "experiments" / "recurrent_ppo.py"))
     if task == "pong":
         envs = make_vec_env(lambda: gymnasium.make("particlerl/FlickeringPong-v0"), 16)
         model = RecurrentPPO("CnnLstmPolicy", envs, n_steps=32, batch_size=128, n_epochs=3, device=device)
     else:
         model = RecurrentPPO(
-            "MlpLstmPolicy", make_vec_env(lambda: gymnasium.make(HIKE), PEER_ENVS), device=device, **PEER
+            "MlpLstmPolicy",
+            make_vec_env(lambda: gymnasium.make(HIKE), peer["PEER_ENVS"]),
+            device=device,
+            **peer["PEER"],
         )
     steps = model.n_envs * model.n_steps
-    with using_threads(0 if task == "pong" else 1):  # as for our agents: on vectors, more are no faster
+    with host.using_threads(0 if task == "pong" else 1):  # as for our agents: on vectors, more are no faster
         seconds = measure({"peer": lambda: model.learn(steps, reset_num_timesteps=False)}, 1.0)["peer"]
     return steps / seconds
 
@@ -140,7 +146,7 @@ def matmul_rates(device: str) -> dict[str, float]:
 def main(
     task: Task = "vector",
     agents: tuple[str, ...] = tuple(AGENTS),
-    settings: JsonObject = {},  # noqa: B006
+    settings: str = "{}",
     seconds: float = 2.0,
     device: str = "cuda" if torch.cuda.is_available() else "cpu",
     peer: bool = True,
@@ -153,7 +159,7 @@ def main(
         + "|"
     )
     for name in (name for name in agents if task != "pong" or name not in NOT_ON_PONG):
-        common = settings | {"agent": name, "device": device}
+        common = json.loads(settings) | {"agent": name, "device": device}
         with prl.use_backend("reference"):
             plain, _ = speed(task, seconds, **common | {"precision": "float32", "cuda_graphs": False})
         for precision in ("float32", "bfloat16")[: 2 if task == "pong" else 1]:
@@ -165,5 +171,6 @@ def main(
 
 
 if __name__ == "__main__":
+    host.retain_memory()
     with plain_errors():
         tyro.cli(main, description=__doc__)

@@ -5,7 +5,7 @@ python -m particlerl.train --agent rnn --belief examples.own_belief:LeakyMemory
 
 import torch
 
-from particlerl.beliefs import Belief, BeliefOutput, InputEncoder, Inputs, Tensors
+from particlerl.beliefs import Belief, BeliefOutput, EncoderSettings, InputEncoder, Inputs, Tensors
 from particlerl.config import Config
 from particlerl.spaces import Spaces
 
@@ -13,6 +13,8 @@ from particlerl.spaces import Spaces
 class LeakyMemory(Belief):
     """m_i ← m_i + 2^-i (x - m_i), where x encodes the observation, the last action and the last reward."""
 
+    settings_class = EncoderSettings  # its flags. Subclass it to add some
+    lacks = ("evidence",)  # so --elbo-coef is not among them
     rates: torch.Tensor
 
     def __init__(self, spaces: Spaces, config: Config, scales: int = 4) -> None:

@@ -16,12 +16,14 @@ from PIL import Image
 from particlerl.agents import Agent, load
 from particlerl.beliefs import BeliefOutput, Inputs, Tensors
 from particlerl.cli import plain_errors
-from particlerl.config import UsageError
-from particlerl.envs.make import EnvSource, envs_for, flicker_of, spaces_of
-from particlerl.stream import Episode, Stream, derive_seed
+from particlerl.config import UsageError, describe
+from particlerl.envs.make import EnvSource, TaskSettings, envs_for, flicker_of, spaces_of
+from particlerl.envs.stream import Episode, Stream, derive_seed
+from particlerl.run import host
 
 NUM_ENVS = 64
 MAX_VIDEO_STEPS = 2000
+ENDLESS = 120_000  # steps of one episode; the longest game of Atari takes 108,000
 
 
 class Moment(NamedTuple):
@@ -40,23 +42,25 @@ def trial(
     seed: int,
     env: EnvSource | None = None,
     flicker: float | None = None,
-    render: bool = False,
+    episode_limit: int | None = None,
+    **env_kwargs: Any,
 ) -> Iterator[Stream]:
     """The agent's task with seeds that training never uses, and frozen normalisers.
 
-    The caller's random state is restored afterwards.
+    `env`, `flicker` and `episode_limit` replace the run's own. The caller's random states are restored.
     """
     if not 0 <= seed < 2**63:
         raise UsageError(f"--seed must be at least 0 and below 2^63, not {seed}")
-    device = agent.network.device
-    with (
-        closing(envs_for(agent.config, num_envs, env, flicker, render)) as envs,
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        torch.no_grad(),
-    ):
-        agent.require_spaces(spaces_of(envs))
-        torch.manual_seed(seed)
-        yield Stream(envs, agent.preprocess, derive_seed(seed, 1), learn=False)
+    changes = {"flicker": flicker, "episode_limit": episode_limit}
+    checked = {name: describe(TaskSettings)[name].checked(x) for name, x in changes.items() if x is not None}
+    with host.own_random_states(), host.using_threads(0):
+        host.seed_environments(derive_seed(seed, 5))
+        torch.manual_seed(derive_seed(seed, 5))  # for environments that draw when they are made
+        with closing(envs_for(agent.config.replace(**checked), num_envs, env, **env_kwargs)) as envs:
+            agent.require_spaces(spaces_of(envs))
+            torch.manual_seed(seed)
+            with torch.no_grad():
+                yield Stream(envs, agent.preprocess, derive_seed(seed, 1), learn=False)
 
 
 def play(agent: Agent, stream: Stream, greedy: bool = False) -> Iterator[Moment]:
@@ -78,29 +82,38 @@ def evaluate(
     greedy: bool = False,
     env: EnvSource | None = None,
     num_envs: int = NUM_ENVS,
+    episode_limit: int | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Mean returns of an agent, or of the one in a run folder, over exactly `episodes` episodes.
 
     Each of `num_envs` environments plays a fixed share, since the first to finish would be the short ones.
-    `flicker` replaces the run's own. `return_stderr` is None for a single episode.
+    `env`, `flicker` and `episode_limit` replace the run's own, and `trust` is as for `load`.
+    `return_stderr` is None for a single episode.
     """
     for name, count in ("--episodes", episodes), ("--num-envs", num_envs):
         if count < 1:
             raise UsageError(f"{name} must be positive, not {count}")
-    agent = agent if isinstance(agent, Agent) else load(agent)
+    agent = agent if isinstance(agent, Agent) else load(agent, trust=trust)
+    if trust and env is None:
+        env = agent.config.env
     num_envs = min(episodes, num_envs)
     owed = np.bincount(np.arange(episodes) % num_envs)
     played: list[Episode] = []
-    with trial(agent, num_envs, seed, env, flicker) as stream, torch.inference_mode():
+    with trial(agent, num_envs, seed, env, flicker, episode_limit) as stream, torch.inference_mode():
         level = flicker_of(stream.envs)
-        moments = play(agent, stream, greedy)
+        moments, last_end = play(agent, stream, greedy), 0
+        limited = episode_limit or agent.config.episode_limit
         while owed.any():
             next(moments)
             for episode in stream.episodes:
                 if owed[episode.env]:
                     owed[episode.env] -= 1
                     played.append(episode)
+                    last_end = stream.steps
             stream.episodes.clear()
+            if not limited and stream.steps - last_end > ENDLESS:
+                raise UsageError(f"an episode has not ended in {ENDLESS:,} steps: give it an --episode-limit")
     returns = np.array([episode.total for episode in played])
     return {
         "flicker": level,
@@ -119,12 +132,13 @@ def record(
     seed: int = 0,
     greedy: bool = False,
     env: EnvSource | None = None,
+    episode_limit: int | None = None,
 ) -> None:
     """Write one episode, or its first 2,000 steps, as an animated .gif, .png or .webp."""
     if Path(path).suffix.lower() not in (".gif", ".png", ".webp"):
         raise UsageError(f"a video's name must end in .gif, .png or .webp, not {path}")
     frames: list[Image.Image] = []
-    with trial(agent, 1, seed, env, flicker, render=True) as stream:
+    with trial(agent, 1, seed, env, flicker, episode_limit, render_mode="rgb_array") as stream:
         for _ in play(agent, stream, greedy):
             if stream.episodes or len(frames) == MAX_VIDEO_STEPS:
                 break
@@ -147,6 +161,10 @@ def main(
     video: Path | None = None,
     device: str = "cpu",
     num_envs: int = NUM_ENVS,
+    episode_limit: int | None = None,
+    env: str | None = None,
+    belief: str | None = None,
+    trust: bool = False,
 ) -> None:
     """Score the agent in a run folder on fresh episodes.
 
@@ -157,18 +175,23 @@ def main(
         seed: Seeds the environments and the agent.
         greedy: Take the policy's mean or likeliest action instead of sampling.
         json: Print one JSON object a line.
-        video: Also write one episode, at the first flicker level, to this .gif, .png or .webp.
+        video: Also write up to 2,000 steps of an episode, at the first flicker, as .gif, .png or .webp.
         device: A torch device.
         num_envs: Episodes played side by side. More are faster on a small task, and draw other episodes.
+        episode_limit: Truncate episodes at this length. By default as in training.
+        env: Another environment with the same spaces, or the run's own again to allow its module.
+        belief: The run's belief again, to allow its module.
+        trust: Import the modules that the run names, which runs their code.
     """
     with plain_errors():
         if not all(0 <= level <= 1 for level in flicker):
             raise UsageError(f"--flicker must be between 0 and 1, not {flicker}")
-        agent, levels = load(folder, device), flicker or (None,)
+        agent, levels = load(folder, device, belief=belief, trust=trust), flicker or (None,)
+        common: dict[str, Any] = {"seed": seed, "greedy": greedy, "env": env, "episode_limit": episode_limit}
         if video is not None:
-            record(agent, video, flicker=levels[0], seed=seed, greedy=greedy)
+            record(agent, video, flicker=levels[0], **common)
         for level in levels:
-            score = evaluate(agent, episodes, flicker=level, seed=seed, greedy=greedy, num_envs=num_envs)
+            score = evaluate(agent, episodes, flicker=level, num_envs=num_envs, **common)
             print(json_module.dumps(score) if json else _describe(score), flush=True)
 
 

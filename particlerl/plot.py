@@ -1,13 +1,12 @@
 """Pictures of runs: `python -m particlerl.plot DIR ...`. Each function returns a Matplotlib figure."""
 
-import json
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import tyro
@@ -15,15 +14,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from particlerl.agents import configure, load
+from particlerl.agents import load
 from particlerl.beliefs import ParticleFilter
-from particlerl.beliefs.encoder import brightness
 from particlerl.cli import plain_errors
-from particlerl.config import MACHINE_SETTINGS, Config, UsageError
+from particlerl.config import UsageError
 from particlerl.envs.make import envs_for, flicker_of
 from particlerl.envs.mountain_hike import MountainHike, terrain_map
 from particlerl.evaluate import evaluate, play, trial
-from particlerl.runs import RunFolder
+from particlerl.labels import grouped
+from particlerl.nn.encoder import brightness
 
 Folders = Sequence[str | Path]
 Metrics = list[dict[str, float]]
@@ -37,7 +36,7 @@ _AXIS_NAMES = {
     "bound": "SMC bound (nats a step)",
 }
 FLICKER_LEVELS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-_NOT_COMPARED = {"seed", "log_steps", "checkpoint_seconds", *MACHINE_SETTINGS}
+LEGEND_CHARACTERS = 11  # that fit an inch of its width
 
 
 def curves(folders: Folders, metrics: Sequence[str] = ("return",), x: str = "step") -> Figure:
@@ -45,53 +44,48 @@ def curves(folders: Folders, metrics: Sequence[str] = ("return",), x: str = "ste
 
     Runs that differ only in their seed share a line: mean ± standard error.
     """
-    groups = {label: [run.read_metrics() for run in runs] for label, runs in _group(folders).items()}
+    groups = {label: [run.read_metrics() for run in runs] for label, runs in grouped(folders).items()}
     lines = [line for runs in groups.values() for run in runs for line in run]
     logged = [metric for metric in metrics if any(metric in line for line in lines)]
     if not logged:
         raise UsageError(f"none of these runs has logged {' or '.join(map(repr, metrics))}")
     figure = Figure(figsize=(6 * len(logged), 4), layout="constrained")
     for axes, metric in zip(figure.subplots(1, len(logged), squeeze=False)[0], logged, strict=True):
-        for colour, (label, runs) in enumerate(groups.items()):
-            _draw_curve(axes, runs, x, metric, label, f"C{colour}")
+        for number, (label, runs) in enumerate(groups.items()):
+            _draw_curve(axes, runs, x, metric, label, number)
         axes.set(xlabel=_AXIS_NAMES[x], ylabel=_AXIS_NAMES.get(metric, metric))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        _finish(axes)
-    return figure
+    return _finished(figure)
 
 
-def flicker(folders: Folders, levels: Sequence[float] = FLICKER_LEVELS, episodes: int = 64) -> Figure:
+def flicker(
+    folders: Folders, levels: Sequence[float] = FLICKER_LEVELS, episodes: int = 64, *, trust: bool = False
+) -> Figure:
     """The generalisation test: the return at every flicker, with a panel for each flicker of training."""
     panels: dict[float, list[str | Path]] = {}
-    for run in map(RunFolder, folders):
-        with closing(envs_for(run.with_own_model(run.read_config()), 1)) as envs:
-            panels.setdefault(flicker_of(envs), []).append(run.path)
+    agents = {Path(folder): load(folder, trust=trust) for folder in folders}
+    for folder, agent in agents.items():
+        with closing(envs_for(agent.config, 1)) as envs:
+            panels.setdefault(flicker_of(envs), []).append(folder)
     figure = Figure(figsize=(5 * len(panels), 4), layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    colours: dict[str, str] = {}
+    numbers: dict[str, int] = {}
     for axes, trained in zip(row, sorted(panels), strict=True):
-        for label, runs in _group(panels[trained]).items():
-            agents = [load(run.path) for run in runs]
-            returns = [[evaluate(x, episodes, flicker=p)["return_mean"] for p in levels] for x in agents]
-            _draw_mean(
-                axes,
-                np.array(levels),
-                np.array(returns),
-                label,
-                colours.setdefault(label, f"C{len(colours)}"),
-            )
+        for label, runs in grouped(panels[trained]).items():
+            scores = [[evaluate(agents[run.path], episodes, flicker=p) for p in levels] for run in runs]
+            returns = np.array([[score["return_mean"] for score in seed] for seed in scores])
+            _draw_mean(axes, np.array(levels), returns, label, numbers.setdefault(label, len(numbers)))
         axes.set(title=f"trained with flicker {trained:g}", xlabel="flicker in the test")
-        _finish(axes)
     row[0].set_ylabel("return")
-    return figure
+    return _finished(figure)
 
 
-def paths(folders: Folders, episodes: int = 8, seed: int = 0) -> Figure:
+def paths(folders: Folders, episodes: int = 8, seed: int = 0, *, trust: bool = False) -> Figure:
     """The true paths of each run's agent on the MountainHike map."""
     figure = Figure(figsize=(4 * len(folders) + 1, 4), layout="constrained")
     panels = figure.subplots(1, len(folders), squeeze=False)[0]
     for axes, folder in zip(panels, folders, strict=True):
-        agent = load(folder)
+        agent = load(folder, trust=trust)
         with trial(agent, episodes, seed) as stream:
             hike = stream.envs.unwrapped
             if not isinstance(hike, MountainHike):
@@ -110,9 +104,11 @@ def paths(folders: Folders, episodes: int = 8, seed: int = 0) -> Figure:
     return figure
 
 
-def frames(folder: str | Path, count: int = 8, skip: int = 60, seed: int = 0) -> Figure:
+def frames(
+    folder: str | Path, count: int = 8, skip: int = 60, seed: int = 0, *, trust: bool = False
+) -> Figure:
     """Consecutive frames as the agent saw them, above its particles' weighted reconstruction."""
-    agent = load(folder)
+    agent = load(folder, trust=trust)
     belief = agent.network.belief
     if not isinstance(belief, ParticleFilter) or not agent.spaces.images:
         raise UsageError(f"{folder} has no model of frames: that takes joint or dvrl, on pixels")
@@ -132,73 +128,41 @@ def frames(folder: str | Path, count: int = 8, skip: int = 60, seed: int = 0) ->
     return figure
 
 
-def _group(folders: Folders) -> dict[str, list[RunFolder]]:
-    """The runs, under a label of the settings that tell their groups apart."""
-    runs = [RunFolder(folder) for folder in folders]
-    settings = [asdict(run.read_config()) for run in runs]
-    varying = _varying(settings)
-    chosen = [[name for name in _chosen(own) if name in varying] for own in settings]
-    drafts = [_label(own, names) for own, names in zip(settings, chosen, strict=True)]
-    groups: dict[str, list[RunFolder]] = {}
-    for run, own, names, draft in zip(runs, settings, chosen, drafts, strict=True):
-        # A choice can pass for another kind of task's default, as unclipped rewards do on Atari.
-        alike = [other for other, label in zip(settings, drafts, strict=True) if label == draft]
-        groups.setdefault(_label(own, names + _varying(alike)), []).append(run)
-    return groups
-
-
-def _varying(settings: list[dict[str, Any]]) -> list[str]:
-    return [
-        name
-        for name, value in settings[0].items()
-        if name not in _NOT_COMPARED and any(other[name] != value for other in settings)
-    ]
-
-
-def _label(settings: dict[str, Any], names: list[str]) -> str:
-    return ", ".join([settings["agent"], *(f"{name}={_show(settings[name])}" for name in names)])
-
-
-def _chosen(settings: dict[str, Any]) -> list[str]:
-    """The settings that do not follow from the agent and the preset, on the kind of task that fits best."""
-    lists = []
-    for pixels, atari in (False, False), (True, False), (True, True):
-        implied = asdict(
-            configure(agent=settings["agent"], preset=settings["preset"], pixels=pixels, atari=atari)
-        )
-        lists.append(
-            [name for name, value in (implied | {"preset": Config.preset}).items() if settings[name] != value]
-        )
-    return min(lists, key=len)
-
-
-def _show(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _draw_curve(axes: Axes, runs: list[Metrics], x: str, metric: str, label: str, colour: str) -> None:
+def _draw_curve(axes: Axes, runs: list[Metrics], x: str, metric: str, label: str, number: int) -> None:
     """Over the range that every seed covers, so that the line never averages fewer than it says."""
     series = [np.array([(line[x], line[metric]) for line in run if metric in line]) for run in runs]
     if not (series := [points for points in series if len(points)]):
         return
     grid = np.linspace(max(points[0, 0] for points in series), min(points[-1, 0] for points in series), 400)
-    _draw_mean(axes, grid, np.array([np.interp(grid, *points.T) for points in series]), label, colour)
+    _draw_mean(axes, grid, np.array([np.interp(grid, *points.T) for points in series]), label, number)
 
 
-def _draw_mean(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, colour: str) -> None:
+def _draw_mean(axes: Axes, x: np.ndarray, values: np.ndarray, label: str, number: int) -> None:
     """The mean of `values` [seeds, len(x)], in a band of one standard error."""
     mean, seeds = values.mean(0), len(values)
     marker = "o" if x[0] == x[-1] else ""  # a line of no length would not show
-    axes.plot(x, mean, color=colour, marker=marker, label=label + (f" ({seeds} seeds)" if seeds > 1 else ""))
+    colour, dashes = f"C{number}", ("-", "--", ":", "-.")[number // 10 % 4]  # there are ten colours
+    label += f" ({seeds} seeds)" if seeds > 1 else ""
+    axes.plot(x, mean, color=colour, linestyle=dashes, marker=marker, label=label)
     if seeds > 1:
         error = values.std(0, ddof=1) / np.sqrt(seeds)
         axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.25, linewidth=0)
 
 
-def _finish(axes: Axes) -> None:
-    axes.grid(alpha=0.3)
-    for text in axes.legend(frameon=False).get_texts():
+def _finished(figure: Figure) -> Figure:
+    """Add a grid, and one legend below the panels, for which the figure grows."""
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    room = int(LEGEND_CHARACTERS * (figure.get_figwidth() - 1))
+    labels = [textwrap.fill(str(label), room, break_on_hyphens=False) for label in lines]
+    columns = max(1, room // (max(len(str(label)) for label in lines) + 8))
+    legend = figure.legend(lines.values(), labels, loc="outside lower center", ncols=columns, frameon=False)
+    for text in legend.get_texts():
         text.set_parse_math(False)
+    box = legend.get_window_extent().transformed(figure.dpi_scale_trans.inverted())
+    figure.set_size_inches(max(figure.get_figwidth(), box.width + 0.3), figure.get_figheight() + box.height)
+    return figure
 
 
 def main(
@@ -207,6 +171,7 @@ def main(
     kind: Literal["curves", "filter", "paths", "frames", "flicker"] = "curves",
     x: Literal["step", "seconds", "cpu_seconds"] = "step",
     out: Path | None = None,
+    trust: bool = False,
 ) -> None:
     """Draw one picture of one or more runs.
 
@@ -217,6 +182,7 @@ def main(
             flicker: the return at each probability of a blank observation.
         x: The horizontal axis of curves and filter.
         out: The picture's file. By default KIND.png.
+        trust: Import the modules that the runs name, which runs their code. curves and filter need none.
     """
     with plain_errors():
         if not folders or (kind == "frames" and len(folders) > 1):
@@ -224,9 +190,9 @@ def main(
         figure = {
             "curves": lambda: curves(folders, x=x),
             "filter": lambda: curves(folders, ("ess", "bound"), x),
-            "paths": lambda: paths(folders),
-            "frames": lambda: frames(folders[0]),
-            "flicker": lambda: flicker(folders),
+            "paths": lambda: paths(folders, trust=trust),
+            "frames": lambda: frames(folders[0], trust=trust),
+            "flicker": lambda: flicker(folders, trust=trust),
         }[kind]()
         out = out or Path(kind)
         out = out if out.suffix else Path(f"{out}.png")

@@ -1,26 +1,37 @@
 """Train an agent: `python -m particlerl.train`, or `train(...)` from Python."""
 
-import inspect
-import json
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import tyro
 
-from particlerl import distributed, heap
-from particlerl.agents import Agent, configure
+from particlerl import flags
+from particlerl.agents.agent import Agent, trusted
+from particlerl.agents.settings import Flags, belief_name, configure, reopen
 from particlerl.cli import plain_errors
-from particlerl.config import MACHINE_SETTINGS, Config, UsageError, flag
-from particlerl.envs.make import EnvSource, env_name, envs_for, is_atari, own_discount, spaces_of
-from particlerl.learners import OffPolicyLearner
-from particlerl.runs import RunFolder
-from particlerl.trainer import Trainer
+from particlerl.config import Config, Task, UsageError, flag, to_json
+from particlerl.envs.make import (
+    EnvSource,
+    env_name,
+    envs_for,
+    is_from_python,
+    is_pomdp_file,
+    probe,
+    spaces_of,
+)
+from particlerl.envs.stream import derive_seed
+from particlerl.run import distributed, host
+from particlerl.run.folder import RunFolder
+from particlerl.run.loop import Trainer
+from particlerl.run.settings import MACHINE_SETTINGS
+from particlerl.spaces import Spaces
+
+_NO_RUN = None, 0, None
 
 
 def train(
@@ -28,100 +39,125 @@ def train(
     *,
     out: str | Path | None = None,
     resume: bool = False,
+    trust: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Path:
     """Train an agent and return its run folder.
 
-    `env` is a Gymnasium id, a `.pomdp` file, or a function or class that makes one environment.
-    `settings` are the fields of `Config`. Without `out` the run gets a new folder under `runs/`. With
-    `resume` the run in `out` is started, continued, or left alone if it is finished. Under torchrun,
-    all processes make the same call and train one agent together.
+    `env` is a Gymnasium id, a `.pomdp` file, or a function or class that makes an environment. `settings`
+    are the agent's flags. Without `out` the run gets a new folder under `runs/`. With `resume` the run in
+    `out` is started, continued, or left alone if it is finished; `trust` is then as for `load`. Under
+    torchrun, all processes make the same call and train one agent together.
     """
-    if env is not None:
-        settings["env"] = env_name(env)
-    with distributed.process_group(), ExitStack() as stack:
+    factory = env if callable(env) else None
+    with distributed.process_group(), host.own_random_states(), ExitStack() as stack:
         writer = distributed.rank() == 0
-        saved, step = distributed.from_first(_saved_run(out) if resume and writer else (None, 0))
-        config = _continued(saved, settings) if saved else _configure_for_env(env, settings)
+        if env is not None:
+            settings["env"] = _shared_name(env)
+        saved, step, spaces = distributed.from_first(_saved_run(out) if resume and writer else _NO_RUN)
+        config = _continued(saved, settings, trust) if saved else _begun(settings, factory)
         _require_one_run(distributed.gather(config))
         if out and step >= config.steps:
             if writer:
                 print(f"{out} is finished, at step {step}", file=sys.stderr)
             return Path(out)
-        local = RunFolder(out).with_own_model(config) if out and saved else config
-        envs = stack.enter_context(closing(envs_for(local, config.num_envs, env if callable(env) else None)))
-        stack.enter_context(using_threads(config.threads))
+        source = RunFolder(out).with_own_model(config).env if out and saved and writer else config.env
+        model = distributed.from_first(
+            Path(source).read_bytes() if writer and is_pomdp_file(source) else None
+        )
+        local = config if model is None else config.replace(env=stack.enter_context(_as_file(model)))
+
+        stack.enter_context(host.using_threads(config.threads))
+        host.seed_environments(seed := derive_seed(config.seed, 4, distributed.rank()))
+        torch.manual_seed(seed)  # for environments that draw when they are made
+        envs = stack.enter_context(closing(envs_for(local, config.num_envs, factory)))
         torch.manual_seed(config.seed)
-        trainer = Trainer(Agent(spaces_of(envs), local, config.device), envs)
+        agent = Agent(spaces or spaces_of(envs), local, config.device)
+        agent.require_spaces(spaces_of(envs))
+        trainer = Trainer(agent, envs)
         run = RunFolder(distributed.from_first(out or (_new_folder(config) if writer else "")))
         if writer:
             stack.enter_context(run.locked())
-            if run.holds_run() and (saved is None or run.read_config() != saved):
-                raise UsageError(f"{run.path} already holds a run: add --resume, or choose another --out")
+            if saved is None or run.read_config() != saved:  # another process may have been quicker
+                run.require_room(model)
         trainer.restore(run)
         if writer:
-            run.write_config(config)
-        with heap.retained():
-            trainer.train(run, progress)
-        if writer and isinstance(trainer.learner, OffPolicyLearner) and trainer.step < config.warmup:
-            print(f"the agent is untrained: the run ended within --warmup {config.warmup}", file=sys.stderr)
+            run.write_config(config, model)
+        trainer.train(run, progress)
     return run.path
 
 
+def _shared_name(env: EnvSource) -> str:
+    """The first process names a file or a function, whose path or captured values may differ in others."""
+    name = env_name(env)
+    first = distributed.from_first(name)
+    return first if any(kind(name) and kind(first) for kind in (is_pomdp_file, is_from_python)) else name
+
+
 @contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    """Give torch `count` threads within the block; 0 leaves its own choice."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _as_file(model: bytes) -> Iterator[str]:
+    with tempfile.NamedTemporaryFile(suffix=".pomdp") as file:
+        file.write(model)
+        file.flush()
+        yield file.name
 
 
-def _saved_run(out: str | Path | None) -> tuple[Config | None, int]:
-    """The settings of the run to resume, if it has begun, and the step of its checkpoint."""
+def _saved_run(out: str | Path | None) -> tuple[Config | None, int, Spaces | None]:
+    """The settings of the run to resume, if it has begun, and the step and spaces of its checkpoint."""
     if out is None:
         raise UsageError("--resume needs --out")
     run = RunFolder(out)
     config = run.read_config() if run.holds_run() else None
-    return config, run.read_checkpoint()["step"] if run.checkpoint_file.exists() else 0
+    if not run.checkpoint_file.exists():
+        return config, 0, None
+    checkpoint = run.read_checkpoint()
+    return config, checkpoint["step"], Spaces.from_dict(checkpoint["agent"]["spaces"])
 
 
-def _configure_for_env(env: EnvSource | None, settings: dict[str, Any]) -> Config:
-    draft = configure(**settings)
-    with closing(envs_for(draft, 1, env)) as probe:
-        if (discount := own_discount(probe)) is not None:
-            settings = {"discount": discount} | settings
-        return configure(pixels=bool(spaces_of(probe).images), atari=is_atari(env or draft.env), **settings)
+def _begun(settings: dict[str, Any], factory: EnvSource | None) -> Config:
+    draft = Config(**Flags(settings).checked(settings))
+    task = distributed.from_first(Task() if distributed.rank() else probe(draft, factory))
+    return configure(task, **settings)
 
 
-def _continued(saved: Config, settings: dict[str, Any]) -> Config:
+def _continued(saved: Config, settings: dict[str, Any], trust: bool) -> Config:
     """The saved run's settings, with the only changes that leave it the same run."""
-    config = configure(**asdict(saved) | settings)
+    if saved.env == "<python>" and is_from_python(
+        settings.get("env", "")
+    ):  # formats 1 and 2 did not say which
+        saved = saved.replace(env=settings["env"])
+    for name in {"agent", "belief"} & settings.keys():
+        _require_same(saved, name, belief_name(settings[name]))
+    saved = trusted(saved, settings.get("belief"), trust)
+    settings = Flags(vars(saved)).checked(settings)
     for name, value in settings.items():
-        before = getattr(saved, name)
-        value = json.loads(json.dumps(value, default=repr))  # as it was saved: a tuple is a list
-        if value != before and name not in MACHINE_SETTINGS and not (name == "steps" and value > before):
-            raise UsageError(f"{flag(name)} {value} conflicts with the saved run, which has {before}")
-    return config
+        if name not in MACHINE_SETTINGS and not (name == "steps" and value > saved.steps):
+            _require_same(saved, name, value)
+    return reopen(saved.replace(**settings))
+
+
+def _require_same(saved: Config, name: str, value: Any) -> None:
+    if to_json(value) != (before := saved.get(name)):
+        edited = name == "env" and is_from_python(value) and is_from_python(before)
+        advice = f'. If the task is the same, write {value} as "env" in config.json' if edited else ""
+        raise UsageError(f"{flag(name)} {value} conflicts with the saved run, which has {before}{advice}")
 
 
 def _require_one_run(configs: list[Config]) -> None:
     for rank, config in enumerate(configs):
-        for name, value in asdict(config).items():
-            if name not in MACHINE_SETTINGS and value != (first := getattr(configs[0], name)):
+        for name, value in to_json(vars(config)).items():
+            if name not in MACHINE_SETTINGS and value != (first := to_json(configs[0].get(name))):
                 raise UsageError(f"process {rank} has {flag(name)} {value}, but process 0 has {first}")
 
 
 def _new_folder(config: Config) -> Path:
     """Creating it claims it, so runs that start together get different folders."""
-    task = re.sub(r"[^\w-]", "", re.split("[/:]", config.env)[-1])
+    task = config.env.split()[1] if is_from_python(config.env) else re.split("[/:]", config.env)[-1]
     Path("runs").mkdir(exist_ok=True)
     number = 1
     while True:
-        folder = Path("runs", f"{config.agent}-{task}-{number}")
+        folder = Path("runs", "-".join([config.agent, re.sub(r"[^\w-]", "", task), str(number)]))
         try:
             folder.mkdir()
             return folder
@@ -129,27 +165,13 @@ def _new_folder(config: Config) -> Path:
             number += 1
 
 
-@dataclass(frozen=True)
-class _Command(Config):
-    out: Path | None = None
-    """The run folder. By default a new one under runs/."""
-    resume: bool = False
-    """Start the run in --out, continue it, or exit at once if it is finished."""
-    progress: bool = True
-    """Show a progress bar."""
-
-
 def main(args: list[str]) -> None:
-    command = tyro.cli(
-        _Command, args=args, prog="python -m particlerl.train", description=inspect.getdoc(Config)
-    )
-    # A flag that was left out must not override a preset or a saved run with the default shown in --help.
-    typed = {word.partition("=")[0].replace("_", "-").replace("--no-", "--") for word in args}
     with plain_errors(), distributed.process_group():
-        folder = train(**{name: value for name, value in asdict(command).items() if flag(name) in typed})
+        folder = train(**flags.parse(args))
         if distributed.rank() == 0:
             print(folder)
 
 
 if __name__ == "__main__":
+    host.retain_memory()
     main(sys.argv[1:])

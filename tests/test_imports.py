@@ -22,11 +22,14 @@ MAY_IMPORT = {
     "adapters": ("ops",),
     "info": ("ops",),
 }
+COMMANDS = ("train", "evaluate", "plot", "flags", "labels", "cli")
 MAY_NOT_IMPORT = {
-    "envs": ("beliefs", "learners", "agents", "train"),
-    "beliefs": ("learners", "agents", "train"),
-    "learners": ("agents", "train"),
-    "agents": ("train",),
+    "envs": ("nn", "beliefs", "learners", "agents", "run", *COMMANDS),
+    "nn": ("beliefs", "learners", "agents", "run", *COMMANDS),
+    "beliefs": ("learners", "agents", "run", *COMMANDS),
+    "learners": ("agents", "run", *COMMANDS),
+    "agents": COMMANDS,
+    "run": COMMANDS,
 }
 
 

@@ -3,14 +3,14 @@
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
 from particlerl.beliefs.bayes import BayesFilter, BootstrapFilter, RockSampleFilter
 from particlerl.beliefs.dpfrl import DiscriminativeFilter
-from particlerl.beliefs.encoder import InputEncoder
 from particlerl.beliefs.exact import ExactBelief
 from particlerl.beliefs.frames import FrameStack
 from particlerl.beliefs.lstm import ActionLSTM, DecoupledLSTM, ObservationLSTM
 from particlerl.beliefs.particle_filter import ParticleFilter
 from particlerl.beliefs.rnn import Recurrent
 from particlerl.beliefs.vrnn import VariationalRNN
-from particlerl.inputs import Inputs
+from particlerl.envs.inputs import Inputs
+from particlerl.nn.encoder import EncoderSettings, InputEncoder
 
 __all__ = [
     "ActionLSTM",
@@ -20,6 +20,7 @@ __all__ = [
     "BootstrapFilter",
     "DecoupledLSTM",
     "DiscriminativeFilter",
+    "EncoderSettings",
     "ExactBelief",
     "FrameStack",
     "InputEncoder",

@@ -1,13 +1,26 @@
 """The interface between a belief and a learner."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from particlerl.inputs import Inputs
+from particlerl.config import Count, Settings, When, setting
+from particlerl.envs.inputs import Inputs
 
 Tensors = dict[str, Tensor]
+
+
+SEVERAL_PARTICLES = When("more than one of --particles", lambda config: config.particles > 1)
+
+
+class ParticleSettings(Settings):
+    """Particles"""
+
+    particles: Count = setting(8, "K, the number of particles.")
+    resampling: Literal["systematic", "stratified", "multinomial", "residual"] = setting(
+        "systematic", "How ancestors are drawn.", when=SEVERAL_PARTICLES
+    )
 
 
 class BeliefOutput(NamedTuple):
@@ -24,12 +37,25 @@ class Belief(nn.Module, ABC):
 
     `forward` serves acting (T = 1) and learning (a stored window, under newer weights). So it keeps
     no state of its own, and takes all its randomness from `draws`, which the learner stores.
+
+    The class variables are promises of one class alone, since a subclass may add just what they rule out.
     """
 
     feature_size: int
+    settings_class: ClassVar[type[Settings] | None] = None
+    """Its fields become the agent's flags. A class without one is offered those of every built-in belief."""
+    lacks: ClassVar[tuple[Literal["parameters", "recurrence", "evidence"], ...]] = ()
+    """The learner's settings that concern these are then no flags of the agent."""
     capturable: ClassVar[bool] = False
     """Set it if `draw` and `forward` are torch operations alone, and never read a value on the host: a GPU
-    then replays them as CUDA graphs. A subclass must set it again."""
+    then replays them as CUDA graphs."""
+    lookback = 0
+    """Without recurrence: the earlier steps that its features depend on."""
+
+    @classmethod
+    def promise(cls, name: str) -> Any:
+        """A class variable as this very class sets it, or else its default."""
+        return vars(cls).get(name, vars(Belief)[name])
 
     @abstractmethod
     def initial_state(self, batch: int) -> Tensors:

@@ -7,13 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import particlerl as prl
-from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
-from particlerl.beliefs.encoder import InputEncoder
-from particlerl.beliefs.layers import GRUCell, SplitLinear, full_precision, split_mlp
-from particlerl.config import Config
-from particlerl.inputs import Inputs
+from particlerl.beliefs.base import SEVERAL_PARTICLES, Belief, BeliefOutput, ParticleSettings, Tensors
+from particlerl.config import Config, Count, Fraction, setting
+from particlerl.envs.inputs import Inputs
+from particlerl.nn.encoder import EncoderSettings, InputEncoder
+from particlerl.nn.layers import GRUCell, SplitLinear, StateSettings, full_precision, split_mlp
 from particlerl.ops.noise import randn
 from particlerl.spaces import Spaces
+
+
+class DiscriminativeSettings(StateSettings, EncoderSettings, ParticleSettings):
+    """The discriminative particle filter"""
+
+    layer_size: Count = setting(64, "Width of the layers that encode vectors and score particles.")
+    soft_resampling: Fraction = setting(
+        0.9, "Ancestors come from this share of the weights, and else uniformly.", when=SEVERAL_PARTICLES
+    )
 
 
 class DiscriminativeFilter(Belief):
@@ -24,28 +33,28 @@ class DiscriminativeFilter(Belief):
     cancel in the normalisation. There is no evidence; only the policy and the value train it.
     """
 
-    capturable = True
+    settings_class, lacks, capturable = DiscriminativeSettings, ("evidence",), True
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
-        self.config = config
-        self.feature_size = hidden = config.hidden_size
+        self.settings = config.of(DiscriminativeSettings)
+        self.feature_size = hidden = self.settings.hidden_size
         self.encoder = InputEncoder(spaces, config)
         self.cell = GRUCell(self.encoder.size, 0, hidden)
         self.spread = SplitLinear(self.encoder.size, hidden, hidden)
-        self.score = split_mlp(self.encoder.size, hidden, config.layer_size, 1)
+        self.score = split_mlp(self.encoder.size, hidden, self.settings.layer_size, 1)
 
     def initial_state(self, batch: int) -> Tensors:
-        shape = (batch, self.config.particles)
+        shape = (batch, self.settings.particles)
         return {
             "h": torch.zeros(*shape, self.feature_size),
-            "log_weights": torch.full(shape, -math.log(self.config.particles)),
+            "log_weights": torch.full(shape, -math.log(self.settings.particles)),
         }
 
     def draw(self, state: Tensors) -> Tensors:
         softened = self._soften(state["log_weights"])
         return {
-            "ancestors": prl.resample(softened, method=self.config.resampling, check=False),
+            "ancestors": prl.resample(softened, method=self.settings.resampling, check=False),
             "noise": randn(state["h"].shape, softened.dtype, softened.device),
         }
 
@@ -77,7 +86,7 @@ class DiscriminativeFilter(Belief):
         return BeliefOutput(features, torch.stack(weights), {"h": h, "log_weights": log_w})
 
     def _soften(self, log_weights: Tensor) -> Tensor:
-        share = self.config.soft_resampling
+        share = self.settings.soft_resampling
         if share == 1:
             return log_weights
-        return (share * log_weights.exp() + (1 - share) / self.config.particles).log()
+        return (share * log_weights.exp() + (1 - share) / self.settings.particles).log()

@@ -6,11 +6,11 @@ import torch
 
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
 from particlerl.beliefs.bayes import BayesFilter, RockSampleFilter
-from particlerl.config import Config, UsageError
-from particlerl.envs.make import UNREGISTERED, envs_for
+from particlerl.config import Config, Settings, UsageError
+from particlerl.envs.inputs import Inputs
+from particlerl.envs.make import envs_for, is_from_python
 from particlerl.envs.rock_sample import RockSample
 from particlerl.envs.tabular import Tabular
-from particlerl.inputs import Inputs
 from particlerl.spaces import Spaces
 
 
@@ -20,6 +20,8 @@ class ExactBelief(Belief):
     Rewards are no evidence here, as in the usual definition of a POMDP's optimal value. It filters on the
     CPU, in float64. `state["belief"]` is all of its memory, so a replay buffer need store no history.
     """
+
+    settings_class, lacks = Settings, ("parameters", "recurrence", "evidence")
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
@@ -53,7 +55,7 @@ class ExactBelief(Belief):
 
 
 def _filter_of(config: Config) -> BayesFilter | RockSampleFilter:
-    if config.env != UNREGISTERED:
+    if not is_from_python(config.env):
         with closing(envs_for(config, 1)) as envs:
             if isinstance(envs, Tabular):
                 return BayesFilter(envs.model)

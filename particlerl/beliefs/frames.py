@@ -4,24 +4,32 @@ import torch
 from torch import Tensor
 
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
-from particlerl.beliefs.encoder import ObservationEncoder
-from particlerl.config import Config
-from particlerl.inputs import Inputs
+from particlerl.config import Config, Count, setting
+from particlerl.envs.inputs import Inputs
+from particlerl.nn.convolutions import DQN_CONVOLUTIONS
+from particlerl.nn.encoder import ObservationEncoder, ObservationSettings
 from particlerl.spaces import Spaces
 
-DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride
+
+class FrameSettings(ObservationSettings):
+    """The stack of frames"""
+
+    frames: Count = setting(1, "Observations that the agent sees at once.")
 
 
 class FrameStack(Belief):
     """A code of the last `frames` observations, oldest first. Those before an episode's start are zero."""
 
+    settings_class, lacks = FrameSettings, ("recurrence", "evidence")
+
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
-        self.encoder = ObservationEncoder(spaces, config, DQN_CONVOLUTIONS, config.frames)
+        self.lookback = config.of(FrameSettings).frames - 1
+        self.encoder = ObservationEncoder(spaces, config, DQN_CONVOLUTIONS, self.lookback + 1)
         self.feature_size = self.encoder.size
         shapes = {name: part.image_shape for name, part in spaces.images.items()}
         shapes["vector"] = (spaces.vector_size,)
-        past = {name: ((config.frames - 1) * depth, *rest) for name, (depth, *rest) in shapes.items()}
+        past = {name: (self.lookback * depth, *rest) for name, (depth, *rest) in shapes.items()}
         self._past = {name: shape for name, shape in past.items() if shape[0]}
 
     def initial_state(self, batch: int) -> Tensors:

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
-from particlerl.beliefs.encoder import InputEncoder, ObservationEncoder
-from particlerl.beliefs.frames import DQN_CONVOLUTIONS
-from particlerl.beliefs.layers import full_precision
+from particlerl.beliefs.rnn import RecurrentSettings
 from particlerl.config import Config
-from particlerl.inputs import Inputs
+from particlerl.envs.inputs import Inputs
+from particlerl.nn.convolutions import DQN_CONVOLUTIONS
+from particlerl.nn.encoder import InputEncoder, ObservationEncoder, ObservationSettings
+from particlerl.nn.layers import StateSettings, full_precision
 from particlerl.spaces import Spaces
 
 MEMORY = 20
+
+
+class ObservationLSTMSettings(StateSettings, ObservationSettings):
+    """The recurrent belief"""
 
 
 class _LSTMs(Belief):
@@ -22,9 +27,9 @@ class _LSTMs(Belief):
 
     def __init__(self, encoder: nn.Module, sizes: list[int], config: Config) -> None:
         super().__init__()
-        self.encoder, self.sizes, self.hidden_size = encoder, sizes, config.hidden_size
-        self.lstms = nn.ModuleList(_lstm(size, config.hidden_size) for size in sizes)
-        self.feature_size = len(sizes) * config.hidden_size
+        self.encoder, self.sizes, self.hidden_size = encoder, sizes, config.of(StateSettings).hidden_size
+        self.lstms = nn.ModuleList(_lstm(size, self.hidden_size) for size in sizes)
+        self.feature_size = len(sizes) * self.hidden_size
 
     def encode(self, inputs: Inputs) -> Tensor:
         return self.encoder(inputs).context
@@ -52,6 +57,8 @@ class _LSTMs(Belief):
 class ObservationLSTM(_LSTMs):
     """DRQN (Hausknecht and Stone, 2015): h = LSTM(h, o)."""
 
+    settings_class, lacks = ObservationLSTMSettings, ("evidence",)
+
     def __init__(self, spaces: Spaces, config: Config) -> None:
         encoder = ObservationEncoder(spaces, config, DQN_CONVOLUTIONS)
         super().__init__(encoder, [encoder.size], config)
@@ -63,6 +70,8 @@ class ObservationLSTM(_LSTMs):
 class ActionLSTM(_LSTMs):
     """ADRQN (Zhu et al., 2017): h = LSTM(h, a, o). With `reward_in_filter` the reward joins the action."""
 
+    settings_class, lacks = RecurrentSettings, ("evidence",)
+
     def __init__(self, spaces: Spaces, config: Config) -> None:
         encoder = InputEncoder(spaces, config, DQN_CONVOLUTIONS)
         super().__init__(encoder, [encoder.size], config)
@@ -70,6 +79,8 @@ class ActionLSTM(_LSTMs):
 
 class DecoupledLSTM(_LSTMs):
     """DDRQN: h = LSTM(h, o) beside g = LSTM(g, a). With `reward_in_filter` the reward joins the action."""
+
+    settings_class, lacks = RecurrentSettings, ("evidence",)
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         encoder = InputEncoder(spaces, config, DQN_CONVOLUTIONS)

@@ -9,15 +9,31 @@ import torch
 from torch import Tensor, nn
 
 import particlerl as prl
-from particlerl.beliefs import fused
-from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
-from particlerl.beliefs.decoder import ImageModel, RewardModel, observation_models
-from particlerl.beliefs.encoder import Codes, InputEncoder
-from particlerl.beliefs.layers import GRUCell, dense, full_precision, gaussian, split_mlp
-from particlerl.config import Config
-from particlerl.inputs import Inputs
+from particlerl.beliefs.base import Belief, BeliefOutput, ParticleSettings, Tensors
+from particlerl.config import Config, UsageError, equals, setting
+from particlerl.envs.inputs import MASK, Inputs
+from particlerl.nn import fused
+from particlerl.nn.decoder import ImageModel, ModelSettings, RewardModel, observation_models
+from particlerl.nn.encoder import Codes, InputEncoder, has_batch_norm
+from particlerl.nn.layers import GRUCell, dense, full_precision, gaussian, split_mlp
 from particlerl.ops.noise import randn
 from particlerl.spaces import Spaces
+
+
+class FilterSettings(ModelSettings, ParticleSettings):
+    """The particle filter"""
+
+    prior_in_weights: bool = setting(
+        False,
+        "Weigh particles by the prior policy's probability of the action taken.",
+        when=equals("prior", "tracking"),
+    )
+
+    def check(self, config: Config) -> None:
+        if self.prior_in_weights and config.get("summary", "mixture") != "mixture":
+            raise UsageError(
+                f"--summary {config.summary} has no policy per particle: add --no-prior-in-weights"
+            )
 
 
 class _Paths(NamedTuple):
@@ -45,38 +61,44 @@ class ParticleFilter(Belief):
     computed after it for the whole window at once. No gradient passes through the ancestors.
     """
 
-    capturable = True
+    settings_class, capturable = FilterSettings, True
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
-        self.config = config
-        hidden, width, latent = config.hidden_size, config.latent_layer_size, config.latent_size
+        self.settings = settings = config.of(FilterSettings)
+        self.spaces = spaces
+        hidden, width, latent = settings.hidden_size, settings.latent_layer_size, settings.latent_size
         self.feature_size = hidden + width
         self.encoder = InputEncoder(spaces, config)
-        self.proposal = split_mlp(self.encoder.size, hidden, width, 2 * latent, batch_norm=config.batch_norm)
-        self.transition = split_mlp(config.action_layer_size, hidden, width, 2 * latent)
+        self.proposal = split_mlp(
+            self.encoder.size, hidden, width, 2 * latent, batch_norm=has_batch_norm(config)
+        )
+        self.transition = split_mlp(settings.action_layer_size, hidden, width, 2 * latent)
         self.embed = nn.Sequential(*dense(latent, width))
         self.cell = GRUCell(self.encoder.size, width, hidden)
         self.emissions: Any = nn.ModuleDict(observation_models(self.feature_size, spaces, config))
-        self.reward = RewardModel(hidden, config) if config.reward_in_filter else None
-        # (features [T, B, K, F], action [T, B, A]) → log μ [T, B, K]. The policy's owner sets it.
-        self.action_prior: Callable[[Tensor, Tensor], Tensor] | None = None
+        self.reward = RewardModel(hidden, config) if settings.reward_in_filter else None
+        # (features [T, B, K, F], action [T, B, A], its mask) → log μ [T, B, K]. The policy's owner sets it.
+        self.action_prior: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
 
     def initial_state(self, batch: int) -> Tensors:
-        shape = (batch, self.config.particles)
-        return {
-            "h": torch.zeros(*shape, self.config.hidden_size),
-            "code": torch.zeros(*shape, self.config.latent_layer_size),
-            "log_weights": torch.full(shape, -math.log(self.config.particles)),
+        shape = (batch, self.settings.particles)
+        state = {
+            "h": torch.zeros(*shape, self.settings.hidden_size),
+            "code": torch.zeros(*shape, self.settings.latent_layer_size),
+            "log_weights": torch.full(shape, -math.log(self.settings.particles)),
         }
+        if self.action_prior is not None and self.spaces.maskable:  # μ needs the mask of the step before
+            state[MASK] = torch.ones(batch, self.spaces.action.size, dtype=torch.bool)
+        return state
 
     def draw(self, state: Tensors) -> Tensors:
         log_weights = state["log_weights"]
         return {
             # Non-finite weights reach the loss, whose check names their cause.
-            "ancestors": prl.resample(log_weights, method=self.config.resampling, check=False),
+            "ancestors": prl.resample(log_weights, method=self.settings.resampling, check=False),
             "noise": randn(
-                (*log_weights.shape, self.config.latent_size), log_weights.dtype, log_weights.device
+                (*log_weights.shape, self.settings.latent_size), log_weights.dtype, log_weights.device
             ),
         }
 
@@ -91,11 +113,13 @@ class ParticleFilter(Belief):
         _, log_w = prl.sample_proposal(paths.q_mean, paths.q_std, p_mean, p_std, noise=draws["noise"])
         for key, model in self.emissions.items():
             log_w = log_w + model.log_prob(action, source, inputs.observation[key])
+        earlier, latest = _masks(inputs, state)
         if self.action_prior is not None:
             before = torch.cat([torch.cat([state["h"], state["code"]], dim=-1)[None], features[:-1]])
-            log_w = log_w + keep * prl.gather(self.action_prior(before, inputs.action), draws["ancestors"])
+            log_prior = self.action_prior(before, inputs.action, earlier)
+            log_w = log_w + keep * prl.gather(log_prior, draws["ancestors"])
 
-        log_count = math.log(self.config.particles)
+        log_count = math.log(self.settings.particles)
         closing: Tensor | float = 0.0
         if self.reward is not None:
             log_reward = self.reward.log_prob(codes.action, paths.parent, inputs.reward)
@@ -104,7 +128,7 @@ class ParticleFilter(Belief):
             closing = inputs.first * (prl.normalize(log_reward).log_sum - log_count)
 
         weights = prl.normalize(log_w)
-        state = {"h": paths.h[-1], "code": paths.code[-1], "log_weights": weights.log_weights[-1]}
+        state = {"h": paths.h[-1], "code": paths.code[-1], "log_weights": weights.log_weights[-1]} | latest
         return BeliefOutput(features, weights.log_weights, state, weights.log_sum - log_count + closing)
 
     def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
@@ -117,7 +141,7 @@ class ParticleFilter(Belief):
             survivors, ancestors = _genealogy(draws["ancestors"])
             draws = draws | {"ancestors": ancestors}
         *_, last = self._steps(self.encoder(inputs), state, draws, survivors)
-        return {"h": last.h, "code": last.code}
+        return {"h": last.h, "code": last.code} | _masks(inputs, state)[1]
 
     def reconstruct(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
         """Each particle's mean of each image, [T, B, K, C, H, W] in [0, 1]."""
@@ -157,6 +181,14 @@ class ParticleFilter(Belief):
         """What the model conditions on: the action's code and h⁻, zero at a reset, and [h⁻, code of z]."""
         previous = paths.parent * codes.keep
         return codes.action * codes.keep.squeeze(-1), previous, torch.cat([previous, paths.code], dim=-1)
+
+
+def _masks(inputs: Inputs, state: Tensors) -> tuple[Tensor | None, Tensors]:
+    """If the state keeps a mask: the one under which each of the inputs' actions was chosen, and the next."""
+    if MASK not in state:
+        return None, {}
+    masks = inputs.observation.get(MASK, torch.ones_like(state[MASK]).expand(len(inputs.first), -1, -1))
+    return torch.cat([state[MASK][None], masks[:-1]]), {MASK: masks[-1]}
 
 
 def _genealogy(ancestors: Tensor) -> tuple[list[Tensor], Tensor]:

@@ -3,23 +3,27 @@
 import torch
 
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
-from particlerl.beliefs.encoder import InputEncoder
-from particlerl.beliefs.layers import GRUCell
 from particlerl.config import Config
-from particlerl.inputs import Inputs
+from particlerl.envs.inputs import Inputs
+from particlerl.nn.encoder import EncoderSettings, InputEncoder
+from particlerl.nn.layers import GRUCell, StateSettings
 from particlerl.spaces import Spaces
+
+
+class RecurrentSettings(StateSettings, EncoderSettings):
+    """The recurrent belief"""
 
 
 class Recurrent(Belief):
     """h = GRU(h, a, r, o), as a single particle of weight 1."""
 
-    capturable = True
+    settings_class, lacks, capturable = RecurrentSettings, ("evidence",), True
 
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
-        self.feature_size = config.hidden_size
+        self.feature_size = config.of(RecurrentSettings).hidden_size
         self.encoder = InputEncoder(spaces, config)
-        self.cell = GRUCell(self.encoder.size, 0, config.hidden_size)
+        self.cell = GRUCell(self.encoder.size, 0, self.feature_size)
 
     def initial_state(self, batch: int) -> Tensors:
         return {"h": torch.zeros(batch, 1, self.feature_size)}

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from particlerl.beliefs.base import Belief, BeliefOutput, Tensors
-from particlerl.beliefs.decoder import RewardModel, observation_models
-from particlerl.beliefs.encoder import Codes, InputEncoder
-from particlerl.beliefs.layers import dense, exact_state, full_precision, gaussian, linear
 from particlerl.config import Config
-from particlerl.inputs import Inputs
+from particlerl.envs.inputs import Inputs
+from particlerl.nn.decoder import ModelSettings, RewardModel, observation_models
+from particlerl.nn.encoder import Codes, InputEncoder
+from particlerl.nn.layers import dense, exact_state, full_precision, gaussian, linear
 from particlerl.spaces import Spaces
 
 
@@ -25,18 +25,21 @@ class VariationalRNN(Belief):
     have no h⁻, a or r.
     """
 
+    settings_class = ModelSettings
+
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
-        hidden, width, latent = config.hidden_size, config.latent_layer_size, config.latent_size
+        settings = config.of(ModelSettings)
+        hidden, width, latent = settings.hidden_size, settings.latent_layer_size, settings.latent_size
         self.feature_size, self.latent_size = hidden, latent
         self.encoder = InputEncoder(spaces, config)
         self.posterior, self.prior = (
             nn.Sequential(*dense(given + hidden, width), linear(width, 2 * latent, 0.1))
-            for given in (self.encoder.size, config.action_layer_size)
+            for given in (self.encoder.size, settings.action_layer_size)
         )
         self.cell = nn.LSTMCell(self.encoder.size + latent, hidden)
         self.emissions: Any = nn.ModuleDict(observation_models(hidden + latent, spaces, config))
-        self.reward = RewardModel(hidden, config) if config.reward_in_filter else None
+        self.reward = RewardModel(hidden, config) if settings.reward_in_filter else None
 
     def initial_state(self, batch: int) -> Tensors:
         return {name: torch.zeros(batch, self.feature_size) for name in "hc"}

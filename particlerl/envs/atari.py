@@ -41,7 +41,7 @@ class Atari(AtariVectorEnv):
         return self._frames, info
 
     def send(self, actions: Any) -> None:
-        super().send(np.asarray(actions, np.int64))
+        super().send(np.asarray(actions, np.float32 if self.continuous else np.int64))
         self._sent = True
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:

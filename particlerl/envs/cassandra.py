@@ -24,6 +24,7 @@ _AXES = {
 }
 _END = ""  # follows the last word, endlessly
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _FINITE = -sys.float_info.max, sys.float_info.max
 
 Index = tuple[int | slice, ...]
@@ -33,9 +34,10 @@ def read_pomdp(path: str | os.PathLike[str]) -> POMDP:
     """The model in a `.pomdp` file. Costs become negative rewards.
 
     `reward` has size 1 on each axis that no entry tells apart. A malformed file, or one with a table of
-    over 2^28 entries, raises `UsageError` (a `ValueError`) with the line and the cause.
+    over 2^28 entries, raises `UsageError` (a `ValueError`) with the line and the cause. Only comments may
+    be in another encoding than UTF-8.
     """
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         parser = _Parser(file)
         try:
             return parser.parse()
@@ -93,8 +95,11 @@ class _Parser:
 
     def _split(self, lines: Iterable[str]) -> Iterator[list[str]]:
         for number, line in enumerate(lines, 1):
-            if words := line.partition("#")[0].replace(":", " : ").split():
+            text = line.partition("#")[0]
+            if words := text.replace(":", " : ").split():
                 self.line = number
+                if not text.isascii() and _UNDECODED.search(text):
+                    raise ValueError("the file's encoding is not UTF-8: save it as UTF-8")
                 yield words
 
     def _fail(self, line: int, message: str) -> NoReturn:
@@ -131,6 +136,8 @@ class _Parser:
         """The words before the next keyword, that keyword and its line. Only its colon marks a keyword."""
         words: list[tuple[str, int]] = []
         while (word := next(self.words)) not in (":", _END):
+            if words and words[-1][0] == "+" and _NUMBER.fullmatch(word):
+                words.pop()
             words.append((word, self.line))
             if len(words) > MAX_COUNT + 2:
                 self._fail(words[0][1], f"this list is longer than the limit of {MAX_COUNT:,}")
@@ -268,6 +275,8 @@ class _Parser:
         """`first`, which has been taken, and the next `count` - 1 words."""
         numbers = []
         for word in chain((first,), islice(self.words, count - 1)):
+            if word in ("-", "+"):  # a sign is a word of its own in the format's grammar
+                word += next(self.words)
             try:
                 number = float(word)
             except ValueError:

@@ -1,28 +1,50 @@
-"""From an id, a `.pomdp` file or a function that makes one environment, to a run's vector environment."""
+"""From an id, a `.pomdp` file or a function that makes environments, to a run's vector environment."""
 
 import importlib
+import inspect
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeGuard
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import TimeLimit
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.vector import VectorEnv
 
-from particlerl.config import Config, UsageError
+from particlerl.config import Config, Count, Fraction, Settings, Task, UsageError, require_trust, setting
 from particlerl.envs.atari import Atari
 from particlerl.envs.cassandra import read_pomdp
+from particlerl.envs.copies import Factory, copies
+from particlerl.envs.fingerprint import fingerprint
 from particlerl.envs.finite import FiniteEnv, horizon
 from particlerl.envs.flicker import Flicker
 from particlerl.envs.tabular import Tabular
 from particlerl.spaces import Spaces
 
-EnvSource = str | Path | Callable[..., gymnasium.Env]
-DEFAULT_EPISODE_LIMIT = 2000
-UNREGISTERED = "<python>"  # stands in config.json for an environment that was passed as a function
+EnvSource = str | Path | Factory
+UNDISCOUNTED_STEPS = (
+    2000  # of a `.pomdp` file's episode: with neither an end nor a discount, it needs a length
+)
+_ATARI = ("ale_py.env:AtariEnv", "particlerl.envs.atari:flickering_atari")
+
+
+class TaskSettings(Settings):
+    """The task"""
+
+    env: str = setting(
+        "particlerl/MountainHike-v0",
+        "Any Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0, or the path of a .pomdp file.",
+    )
+    env_kwargs: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
+    flicker: Fraction | None = setting(
+        None, "Probability that an observation is zeroed. None leaves the environment's own, usually 0."
+    )
+    episode_limit: Count | None = setting(
+        None, "Truncate episodes at this length. None leaves the environment's own limit, if it has one."
+    )
 
 
 def make_envs(
@@ -36,49 +58,55 @@ def make_envs(
     """`num_envs` copies that reset in the step that ends an episode. `kwargs` go to the environment.
 
     Every Atari id gives `particlerl.envs.atari.Atari`. `flicker` and `episode_limit` replace the
-    environment's own; a task without a limit is truncated after 2,000 steps, and a `.pomdp` file sooner
-    if its discount leaves only 0.1% of the return.
+    environment's own. A `.pomdp` file is truncated once its discount leaves only 0.1% of the return.
     """
     kwargs = kwargs or {}
+    limited: dict[str, Any] = kwargs | ({"max_episode_steps": episode_limit} if episode_limit else {})
     envs: VectorEnv
-    try:
-        spec = _find_spec(env) if isinstance(env, str) and not is_pomdp_file(env) else None
+    with _blamed(env):
         if is_pomdp_file(env):
             model = read_pomdp(env)
-            steps = episode_limit or min(horizon(model.discount), DEFAULT_EPISODE_LIMIT)
-            envs = Tabular(model, num_envs, **{"max_episode_steps": steps, **kwargs})
-        elif spec and is_atari(env):
-            settings = {name: value for name, value in spec.kwargs.items() if name != "frameskip"} | kwargs
+            steps = horizon(model.discount)
+            own: dict[str, Any] = {"max_episode_steps": steps if steps < math.inf else UNDISCOUNTED_STEPS}
+            envs = Tabular(model, num_envs, **own | limited)
+        elif callable(env):
+            envs = copies(partial(env, **kwargs), num_envs, episode_limit)
+        elif (spec := _find_spec(str(env))).entry_point in _ATARI:
+            settings = {name: value for name, value in spec.kwargs.items() if name != "frameskip"} | limited
             own_flicker = settings.pop("flicker", None)
             flicker = own_flicker if flicker is None else flicker
-            envs = Atari(num_envs=num_envs, max_episode_steps=episode_limit, **settings)
-        elif spec and spec.namespace == "particlerl" and spec.vector_entry_point:
-            limit = episode_limit or spec.max_episode_steps
-            envs = gymnasium.make_vec(spec, num_envs, **{"max_episode_steps": limit, **kwargs})
+            envs = Atari(num_envs=num_envs, **settings)
+        elif spec.namespace == "particlerl" and spec.vector_entry_point:
+            own = {"max_episode_steps": spec.max_episode_steps}
+            envs = gymnasium.make_vec(spec, num_envs, **own | limited)
         else:
-            envs = _copies(env, num_envs, kwargs, episode_limit)
-    except (UsageError, MemoryError):
-        raise
-    except Exception as error:
-        raise UsageError(f"cannot make the environment {env}: {type(error).__name__}: {error}") from error
+            envs = copies(partial(gymnasium.make, spec.id, **kwargs), num_envs, episode_limit)
     return Flicker(envs, flicker) if flicker else envs
 
 
-def envs_for(
-    config: Config,
-    num_envs: int,
-    env: EnvSource | None = None,
-    flicker: float | None = None,
-    render: bool = False,
-) -> VectorEnv:
-    """The environments of a run. `env` and `flicker` replace its own."""
+def envs_for(config: Config, num_envs: int, env: EnvSource | None = None, **more: Any) -> VectorEnv:
+    """The environments of a run, with `more` arguments. `env` replaces the run's own."""
+    task = config.of(TaskSettings)
+    if env is None:
+        require_trust(module_of(task.env), "env")
+    kwargs = task.env_kwargs if env is None else _inherited(task, env)
     return make_envs(
-        env or config.env,
-        num_envs,
-        config.env_kwargs | ({"render_mode": "rgb_array"} if render else {}),
-        flicker=config.flicker if flicker is None else flicker,
-        episode_limit=config.episode_limit,
+        env or task.env, num_envs, kwargs | more, flicker=task.flicker, episode_limit=task.episode_limit
     )
+
+
+def probe(config: Config, env: EnvSource | None) -> Task:
+    with closing(envs_for(config, 1, env)) as envs:
+        spaces = spaces_of(envs)
+        return Task(
+            pixels=bool(spaces.images),
+            atari=isinstance(envs.unwrapped, Atari),
+            vector=bool(spaces.vector_size),
+            real=bool(spaces.real_size),
+            continuous=spaces.action.kind == "real",
+            flicker=bool(flicker_of(envs)) or callable(env),  # which may blank its own observations
+            discount=own_discount(envs),
+        )
 
 
 def spaces_of(envs: VectorEnv) -> Spaces:
@@ -86,16 +114,25 @@ def spaces_of(envs: VectorEnv) -> Spaces:
 
 
 def env_name(env: EnvSource) -> str:
-    """What `config.json` records. A file's path is absolute, so that the run opens from any directory."""
+    """What `config.json` records: a file's absolute path, an id with its version, or a fingerprint.
+
+    It imports the module that an id names.
+    """
     if is_pomdp_file(env):
         return os.path.abspath(env)  # links stay, since their targets may lack the suffix
-    if isinstance(env, str):
-        return env
-    if not callable(env):
+    if callable(env):
+        return f"<python {fingerprint(env)}>"
+    if not isinstance(env, str):
         raise UsageError(
             "env must be an id, a .pomdp file, or a function or class that makes a new environment"
         )
-    return UNREGISTERED
+    with _blamed(env):
+        return env[: env.rfind(":") + 1] + _find_spec(env).id
+
+
+def module_of(name: str) -> str:
+    """The module that an environment's name imports, or ""."""
+    return "" if is_pomdp_file(name) else name.rpartition(":")[0]
 
 
 def own_discount(envs: VectorEnv) -> float | None:
@@ -108,34 +145,46 @@ def flicker_of(envs: VectorEnv) -> float:
     return envs.probability if isinstance(envs, Flicker) else 0.0
 
 
-def is_atari(env: EnvSource) -> bool:
-    atari = ("ale_py.env:AtariEnv", "particlerl.envs.atari:flickering_atari")
-    return isinstance(env, str) and not is_pomdp_file(env) and _find_spec(env).entry_point in atari
-
-
 def is_pomdp_file(env: EnvSource) -> TypeGuard[str | Path]:
     return isinstance(env, str | Path) and str(env).lower().endswith(".pomdp")
 
 
+def is_from_python(name: str) -> bool:
+    return name.startswith("<python")
+
+
+def _inherited(task: TaskSettings, env: EnvSource) -> dict[str, Any]:
+    """The run's arguments that `env` gets. None of them may undo what another environment says itself."""
+    if not task.env_kwargs or env_name(env).rpartition(":")[2] == task.env.rpartition(":")[2]:
+        return task.env_kwargs
+    if not (callable(env) and is_from_python(task.env)):
+        return {}
+    # It may be the run's own function, edited or moved since.
+    parameters = inspect.signature(env).parameters.values()
+    names = (
+        [p.name for p in parameters] if all(p.kind != p.VAR_KEYWORD for p in parameters) else task.env_kwargs
+    )
+    bound = getattr(env, "keywords", ())
+    return {name: value for name, value in task.env_kwargs.items() if name in names and name not in bound}
+
+
 def _find_spec(env: str) -> EnvSpec:
-    if env == UNREGISTERED:
+    if is_from_python(env):
         raise ValueError("this run was given its environment from Python, so pass it again as env=")
     module, _, name = env.rpartition(":")
     if module or name.startswith("popgym-"):
         importlib.import_module(module or "popgym")
-    return gymnasium.spec(name)
+    namespace, stem, version = parse_env_id(name)
+    return gymnasium.spec(
+        get_env_id(namespace, stem, find_highest_version(namespace, stem)) if version is None else name
+    )
 
 
-def _copies(env: EnvSource, num_envs: int, kwargs: dict[str, Any], limit: int | None) -> VectorEnv:
-    make = env if callable(env) else partial(gymnasium.make, str(env), max_episode_steps=limit)
-
-    def make_one() -> gymnasium.Env:
-        one = make(**kwargs)
-        if limit is None and one.has_wrapper_attr("_max_episode_steps"):
-            return one
-        return TimeLimit(one, limit or DEFAULT_EPISODE_LIMIT)
-
-    envs = SyncVectorEnv([make_one] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
-    if len({id(one.unwrapped) for one in envs.envs}) < num_envs:
-        raise ValueError("it returns the same object each time, and must make a new one")
-    return envs
+@contextmanager
+def _blamed(env: EnvSource) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:
+        raise UsageError(f"cannot make the environment {env}: {type(error).__name__}: {error}") from error

@@ -5,12 +5,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import iterate
 
 METADATA = {"render_modes": ["rgb_array"], "render_fps": 15}
 
 
 class Single(gymnasium.Env):
-    """The `gymnasium.Env` view of a same-step vector environment of size 1."""
+    """The `gymnasium.Env` view of a vector environment of size 1."""
 
     metadata = METADATA
 
@@ -23,13 +24,14 @@ class Single(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         observations, info = self.envs.reset(seed=int(self.np_random.integers(2**30)))
-        return observations[0], _first_row(info)
+        return self._first(observations), _first_row(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         observations, rewards, terminated, truncated, info = self.envs.step(np.asarray(action)[None])
-        if terminated[0] or truncated[0]:
-            observations = info["final_obs"]
-        return observations[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), _first_row(info)
+        observation = self._first(observations)
+        if (terminated[0] or truncated[0]) and "final_obs" in info:  # it has reset itself
+            observation, info = info["final_obs"][0], info.get("final_info", info)
+        return observation, float(rewards[0]), bool(terminated[0]), bool(truncated[0]), _first_row(info)
 
     def render(self) -> Any:
         frames = self.envs.render()
@@ -38,6 +40,10 @@ class Single(gymnasium.Env):
     def close(self) -> None:
         self.envs.close()
 
+    def _first(self, observations: Any) -> Any:
+        return next(iter(iterate(self.envs.observation_space, observations)))
+
 
 def _first_row(info: dict[str, Any]) -> dict[str, Any]:
-    return {key: values[0] for key, values in info.items() if not key.endswith("final_obs")}
+    rows = {key: values for key, values in info.items() if not key.endswith("final_obs")}
+    return {key: _first_row(x) if isinstance(x, dict) else x[0] for key, x in rows.items()}

@@ -5,22 +5,80 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from particlerl import distributed
 from particlerl.beliefs import Tensors
-from particlerl.config import Config
-from particlerl.graphs import graphed
-from particlerl.inputs import Inputs
-from particlerl.learners.base import Learner, finite_means
-from particlerl.learners.network import ActorCritic, Output
-from particlerl.learners.optimizers import Descent
+from particlerl.config import (
+    Config,
+    Count,
+    Fraction,
+    Natural,
+    Positive,
+    UsageError,
+    Weight,
+    When,
+    equals,
+    setting,
+)
+from particlerl.envs.inputs import MASK, Inputs
+from particlerl.envs.stream import Stream
+from particlerl.learners.base import Learner, LearnerSettings, Runtime, finite_means
+from particlerl.learners.network import ActorCritic, ActorCriticSettings, Output
+from particlerl.learners.optimizer import Optimizer, OptimizerSettings
 from particlerl.learners.value import average_advantages, generalized_advantages
-from particlerl.stream import Stream
+from particlerl.ops.private import tree_map
+
+
+class OnPolicySettings(LearnerSettings):
+    """The on-policy learner"""
+
+    algorithm: Literal["ppo", "a2c"] = setting("ppo", "PPO's clipped ratio, or the plain policy gradient.")
+    epochs: Count = setting(3, "Passes over each rollout.")
+    minibatches: Count = setting(4, "Groups of environments, and so optimiser steps, in each pass.")
+    clip_range: Positive = setting(
+        0.2,
+        "The bound on the change of an action's probability.",
+        when=When(
+            "--algorithm ppo, and a rollout that outlives one update",
+            lambda config: (
+                config.algorithm == "ppo" and (config.epochs * config.minibatches > 1 or config.overlap)
+            ),
+        ),
+    )
+    overlap: bool = setting(False, "Make a rollout's updates while the environments step through the next.")
+    history: Natural = setting(
+        0, "Steps replayed before the rollout, so that gradients reach back through them.", trait="recurrence"
+    )
+    advantage: Literal["gae", "average"] = setting(
+        "gae", "Generalised advantage estimation, or the paper's plain average over all horizons."
+    )
+    gae_lambda: Fraction = setting(
+        0.85, "Its decay; 1 gives the n-step return.", when=equals("advantage", "gae")
+    )
+    value_coef: Weight = setting(0.5, "Weight of the value loss.")
+    entropy_coef: Weight = setting(0.005, "Weight of the entropy bonus.")
+    elbo_coef: Weight = setting(
+        0.3, 'Weight of the SMC bound; 0 is the "no ELBO" ablation.', trait="evidence"
+    )
+    kl_coef: Weight = setting(
+        0.01,
+        "Weight of the KL divergence from the prior policy.",
+        when=When("--prior tracking or uniform", lambda config: config.prior != "none"),
+    )
+    cuda_graphs: bool = setting(True, "On a GPU, replay acting and the update as CUDA graphs.")
+
+    def check(self, config: Config) -> None:
+        norm = config.of(ActorCriticSettings).batch_norm
+        if self.num_envs < self.minibatches * (2 if norm else 1):
+            need = "two environments with --batch-norm" if norm else "an environment"
+            raise UsageError(f"each of the {self.minibatches} --minibatches needs {need}: raise --num-envs")
+        if self.overlap and self.algorithm != "ppo":
+            raise UsageError(
+                "--overlap learns from an older policy's actions: use --algorithm ppo, or --no-overlap"
+            )
 
 
 class Rollout(NamedTuple):
@@ -52,7 +110,9 @@ def replay(network: ActorCritic, rollout: Rollout) -> Output:
     return network(window[0], state, window[1])
 
 
-def losses(network: ActorCritic, rollout: Rollout, config: Config, output: Output | None = None) -> Tensors:
+def losses(
+    network: ActorCritic, rollout: Rollout, settings: OnPolicySettings, output: Output | None = None
+) -> Tensors:
     """The loss and its terms, each a mean over steps and environments:
 
         loss = -Â log π̄(a) + c_V (G - V̄)² + α KL(π̄ ‖ μ̄) - c_H H(π̄) - c_E log mean w
@@ -61,10 +121,10 @@ def losses(network: ActorCritic, rollout: Rollout, config: Config, output: Outpu
     """
     output = output or replay(network, rollout)
     log_prob = output.policy.log_prob(rollout.action)
-    if config.algorithm == "ppo":
+    if settings.algorithm == "ppo":
         # Ratios past e^20 are far outside the clip range, and would overflow.
         ratio = (log_prob - rollout.log_prob).clamp(max=20).exp()
-        clipped = ratio.clamp(1 - config.clip_range, 1 + config.clip_range)
+        clipped = ratio.clamp(1 - settings.clip_range, 1 + settings.clip_range)
         gain = torch.minimum(ratio * rollout.advantage, clipped * rollout.advantage)
     else:
         gain = log_prob * rollout.advantage
@@ -73,16 +133,16 @@ def losses(network: ActorCritic, rollout: Rollout, config: Config, output: Outpu
         "value_loss": ((rollout.target - output.value) / network.value.std).square().mean(),
         "entropy": output.policy.entropy().mean(),
     }
-    loss = terms["policy_loss"] + config.value_coef * terms["value_loss"]
-    loss = loss - config.entropy_coef * terms["entropy"]
-    if config.prior == "tracking":
+    loss = terms["policy_loss"] + settings.value_coef * terms["value_loss"]
+    loss = loss - settings.entropy_coef * terms["entropy"]
+    if network.settings.prior == "tracking":
         terms["kl"] = output.policy.kl(network.prior_policy(output)).mean()
-        loss = loss + config.kl_coef * terms["kl"]
-    elif config.prior == "uniform":
-        loss = loss - config.kl_coef * terms["entropy"]  # the KL from a uniform law, up to a constant
+        loss = loss + settings.kl_coef * terms["kl"]
+    elif network.settings.prior == "uniform":
+        loss = loss - settings.kl_coef * terms["entropy"]  # the KL from a uniform law, up to a constant
     if output.belief.log_evidence is not None:
         terms["bound"] = output.belief.log_evidence.mean()
-        loss = loss - config.elbo_coef * terms["bound"]
+        loss = loss - settings.elbo_coef * terms["bound"]
     ess = 1 / (2 * output.belief.log_weights.detach()).exp().sum(-1)
     return {**terms, "ess": ess.mean(), "loss": loss}
 
@@ -104,33 +164,39 @@ class ActorCriticLearner(Learner):
     With `overlap`, a rollout's updates are made between the steps of the next, while the environments run.
     """
 
-    network_class = ActorCritic
+    network_class, parts = ActorCritic, (ActorCriticSettings, OnPolicySettings, OptimizerSettings)
 
-    def __init__(self, network: ActorCritic, config: Config) -> None:
-        self.network, self.config = network, config
-        self.descent = Descent(network.parameters(), config)
-        single = config.epochs == config.minibatches == 1
-        self.one_pass = single and network.device.type == "cpu" and not config.overlap
-        self._state = network.initial_state(config.num_envs)
-        self._window: deque[tuple[Tensors, Inputs, Tensors]] = deque(maxlen=config.history + config.rollout)
+    def __init__(self, network: ActorCritic, config: Config, runtime: Runtime) -> None:
+        self.network, self.runtime = network, runtime
+        self.settings = settings = config.of(OnPolicySettings)
+        self.optimizer = Optimizer(network.parameters(), config, runtime)
+        single = settings.epochs == settings.minibatches == 1
+        self.one_pass = single and network.device.type == "cpu" and not settings.overlap
+        self._state = network.initial_state(settings.num_envs)
+        self._window: deque[tuple[Tensors, Inputs, Tensors]] = deque(
+            maxlen=settings.history + settings.rollout
+        )
         self._overdue: Iterator[Tensors] = iter(())
-        self._graphed_choose = graphed(self._choose, network)
-        self._graphed_value = graphed(self._value, network)
-        self._graphed_update = graphed(self._update_on, network)
+        self._graphed_choose = runtime.graphed(self._choose)
+        self._graphed_value = runtime.graphed(self._value)
+        self._graphed_update = runtime.graphed(self._update_on)
 
     def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
-        self.descent.schedule(progress)
-        if self.config.overlap:
+        self.optimizer.schedule(progress)
+        if self.settings.overlap:
             return self._iterate_overlapped(stream)
         if self.one_pass:
             outputs: list[Output] = []
             rollout = self._rescaled(self.collect(stream, outputs))
-            return finite_means([self.update(rollout, self.network.join(outputs))])
+            return finite_means([self.update(rollout, self.network.join(outputs, rollout.inputs))])
         return finite_means(list(self._updates(self._rescaled(self.collect(stream)))))
 
+    def finish(self) -> dict[str, float]:
+        return finite_means(records) if (records := list(self._overdue)) else {}
+
     def _iterate_overlapped(self, stream: Stream) -> dict[str, float]:
-        config = self.config
-        each_step = math.ceil(config.epochs * config.minibatches / config.rollout)
+        settings = self.settings
+        each_step = math.ceil(settings.epochs * settings.minibatches / settings.rollout)
         records: list[Tensors] = []
         try:
             rollout = self.collect(stream, meanwhile=lambda: records.extend(islice(self._overdue, each_step)))
@@ -142,15 +208,15 @@ class ActorCriticLearner(Learner):
     def collect(
         self, stream: Stream, outputs: list[Output] | None = None, meanwhile: Callable[[], None] | None = None
     ) -> Rollout:
-        """Act for `config.rollout` steps, and estimate advantages.
+        """Act for `settings.rollout` steps, and estimate advantages.
 
         `outputs` receives each step's output with its graph, which reaches back through the history.
         `meanwhile` is called in each step, once the actions are on their way.
         """
-        config, steps = self.config, []
+        settings, steps = self.settings, []
         state = self._state if outputs is None else self._replay_history()
         choose = self._graphed_choose if outputs is None else partial(self._choose, outputs=outputs)
-        for _ in range(config.rollout):
+        for _ in range(settings.rollout):
             state, draws, action, log_prob, value = choose(stream.inputs, state)
             if meanwhile is not None:
                 stream.send(action)
@@ -159,16 +225,16 @@ class ActorCriticLearner(Learner):
             self._state = {name: tensor.detach() for name, tensor in state.items()}
             reward, terminated, truncated, final = stream.step(action)
             if final is not None:  # a truncated episode would have gone on
-                reward = reward + config.discount * truncated * self._graphed_value(final, self._state)[0]
+                reward = reward + self._graphed_value(final, self._state)[0] * truncated * settings.discount
             steps.append((action, log_prob, value, reward, terminated | truncated))
         last_value = self._graphed_value(stream.inputs, self._state)
 
         action, log_prob, value, reward, ended = (torch.stack(column) for column in zip(*steps, strict=True))
-        errors = reward + config.discount * ~ended * torch.cat([value[1:], last_value]) - value
-        if config.advantage == "gae":
-            advantage = generalized_advantages(errors, ended, config.discount * config.gae_lambda)
+        errors = reward + torch.cat([value[1:], last_value]) * ~ended * settings.discount - value
+        if settings.advantage == "gae":
+            advantage = generalized_advantages(errors, ended, settings.discount * settings.gae_lambda)
         else:
-            advantage = average_advantages(errors, ended, config.discount)
+            advantage = average_advantages(errors, ended, settings.discount)
         return Rollout(*_stacked(self._window), action, log_prob, advantage, advantage + value)
 
     def _choose(self, inputs: Inputs, state: Tensors, outputs: list[Output] | None = None) -> Choice:
@@ -188,29 +254,29 @@ class ActorCriticLearner(Learner):
 
     def _replay_history(self) -> Tensors:
         """The present state again, with a graph under the present weights."""
-        if not (self.config.history and self._window):
+        if not (self.settings.history and self._window):
             return self._state
-        state, inputs, draws = _stacked(list(self._window)[-self.config.history :])
+        state, inputs, draws = _stacked(list(self._window)[-self.settings.history :])
         return self._state | self.network.advance(inputs, state, draws)
 
     def _rescaled(self, rollout: Rollout) -> Rollout:
         """Fit the value's scale to the targets of all processes, and standardise advantages likewise."""
-        if not self.config.normalize_returns:
+        if not self.settings.normalize_returns:
             return rollout
-        targets, advantages = distributed.join(torch.stack([rollout.target, rollout.advantage]), dim=2)
+        targets, advantages = self.runtime.join(torch.stack([rollout.target, rollout.advantage]), 2)
         self.network.value.rescale(targets)
-        std, mean = torch.std_mean(advantages, correction=0)
-        return rollout._replace(advantage=(rollout.advantage - mean) / std.clamp_min(1e-20))
+        std, mean = torch.std_mean(advantages.double(), correction=0)
+        return rollout._replace(advantage=(rollout.advantage - mean) / std.clamp_min(1e-36))
 
     def _updates(self, rollout: Rollout) -> Iterator[Tensors]:
         """Make a rollout's updates, one for each item taken."""
-        config = self.config
+        settings = self.settings
         # While the history is still filling, no shape comes back to be worth a graph.
         full = len(rollout.inputs.first) == self._window.maxlen
         update = self._graphed_update if full else self._update_on
-        for _ in range(config.epochs):
-            order = torch.randperm(config.num_envs, device=self.network.device)
-            for envs in order.tensor_split(config.minibatches):
+        for _ in range(settings.epochs):
+            order = torch.randperm(settings.num_envs, device=self.network.device)
+            for envs in order.tensor_split(settings.minibatches):
                 yield update(rollout, envs)
 
     def _update_on(self, rollout: Rollout, envs: Tensor) -> Tensors:
@@ -218,19 +284,23 @@ class ActorCriticLearner(Learner):
 
     def update(self, rollout: Rollout, output: Output | None = None) -> Tensors:
         """One optimiser step, on tensors alone."""
-        terms = losses(self.network, rollout, self.config, output)
-        terms["grad_norm"] = self.descent.step(terms["loss"])
+        terms = losses(self.network, rollout, self.settings, output)
+        terms["grad_norm"] = self.optimizer.step(terms["loss"])
         self.network.update_prior()
         return {name: term.detach() for name, term in terms.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.descent.state_dict()
+        return self.optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.descent.load_state_dict(state)
+        self.optimizer.load_state_dict(state)
 
 
 def _stacked(steps: Sequence[tuple[Tensors, Inputs, Tensors]]) -> tuple[Tensors, Inputs, Tensors]:
     """The state before the first step, and the inputs and draws of all."""
-    inputs, draws = tree_map(lambda *parts: torch.cat(parts), *(step[1:] for step in steps))
+    columns = [step[1:] for step in steps]
+    if masks := [inputs.observation[MASK] for inputs, _ in columns if MASK in inputs.observation]:
+        free = {MASK: torch.ones_like(masks[0])}  # for the steps that came without one
+        columns = [(x._replace(observation=free | x.observation), draws) for x, draws in columns]
+    inputs, draws = tree_map(lambda *parts: torch.cat(parts), *columns)
     return steps[0][0], inputs, draws

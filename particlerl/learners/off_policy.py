@@ -2,22 +2,33 @@
 
 import math
 from abc import abstractmethod
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from particlerl import distributed
 from particlerl.beliefs import Belief, BeliefOutput, ExactBelief, Tensors
-from particlerl.config import Config, UsageError
-from particlerl.inputs import Inputs, Normalizer
-from particlerl.learners.base import Learner, finite_means
+from particlerl.config import Config, Count, Natural, UsageError, setting
+from particlerl.envs.inputs import MASK, Inputs, Normalizer, raw_dtype
+from particlerl.envs.stream import Stream, Transition
+from particlerl.learners.base import Learner, LearnerSettings, Network, Runtime, finite_means
 from particlerl.learners.replay import Replay, Windows
-from particlerl.ring import Rows
+from particlerl.learners.ring import Rows
 from particlerl.spaces import Spaces
-from particlerl.stream import Stream, Transition
+
+
+class ReplaySettings(LearnerSettings):
+    """Learning from a replay buffer"""
+
+    replay_size: Count = setting(100_000, "Steps that the buffer holds.")
+    warmup: Natural = setting(1000, "Steps of random actions before the first update.")
+    updates: Count = setting(8, "Optimiser steps after each rollout.")
+    batch_size: Count = setting(64, "Windows in each update.")
+    window: Count = setting(1, "Consecutive steps of an episode in a window.", trait="recurrence")
+    burn_in: Natural = setting(
+        0, "Steps before a window that set its first state, without gradients.", trait="recurrence"
+    )
 
 
 def cut(inputs: Inputs, index: slice | tuple[slice, slice]) -> Inputs:
@@ -35,21 +46,23 @@ class Scales(nn.Module):
     def __init__(self, spaces: Spaces, config: Config) -> None:
         super().__init__()
         self.real = spaces.real_size if config.normalize_observations else 0
-        self.reward = config.reward_in_filter and not config.clip_rewards
-        self.register_buffer("mean", torch.zeros(spaces.vector_size + 1))
-        self.register_buffer("std", torch.ones(spaces.vector_size + 1))
+        self.reward = config.get("reward_in_filter") and not config.clip_rewards
+        dtype = getattr(torch, raw_dtype(spaces).name)
+        self.register_buffer("mean", torch.zeros(spaces.vector_size + 1, dtype=dtype))
+        self.register_buffer("std", torch.ones(spaces.vector_size + 1, dtype=dtype))
 
     def forward(self, inputs: Inputs) -> Inputs:
-        if self.real:
-            vector = self._standardize(inputs.observation["vector"], slice(-1))
-            inputs = inputs._replace(observation=inputs.observation | {"vector": vector})
+        if (vector := inputs.observation.get("vector")) is not None:
+            vector = self._standardize(vector, slice(-1)) if self.real else vector
+            inputs = inputs._replace(observation=inputs.observation | {"vector": vector.float()})
         if self.reward:
             inputs = inputs._replace(reward=self._standardize(inputs.reward, -1) * inputs.reward_seen)
         return inputs
 
     def follow(self, moments: Normalizer, entries: slice | int) -> None:
-        # The floors keep a constant entry at 0, in float32.
-        std = np.sqrt(moments.var) + 1e-6 * np.abs(moments.mean) + 1e-30
+        # The floors keep a constant entry at 0. Rewards are stored in float32.
+        rounding = 1e-6 if entries == -1 or self.mean.dtype == torch.float32 else 1e-12
+        std = np.sqrt(moments.var) + rounding * np.abs(moments.mean) + 1e-30
         self.mean[entries], self.std[entries] = torch.as_tensor(moments.mean), torch.as_tensor(std)
 
     def _standardize(self, values: Tensor, entries: slice | int) -> Tensor:
@@ -62,12 +75,14 @@ class Output(NamedTuple):
     belief: BeliefOutput
 
 
-class OffPolicyNetwork(nn.Module):
-    """A belief that is given raw inputs. Subclasses add `step(inputs, state)`, as in `ActorCritic`."""
+class OffPolicyNetwork(Network):
+    """A belief that is given raw inputs."""
+
+    raw_inputs = True
+    cache_casts = False  # a weight that was cast for a target or a burn-in would get no gradient afterwards
 
     def __init__(self, belief: Belief, spaces: Spaces, config: Config) -> None:
-        super().__init__()
-        self.belief, self.spaces, self.config = belief, spaces, config
+        super().__init__(belief, spaces, config)
         self.scales = Scales(spaces, config)
         # An exact belief never changes, so the buffer holds it in place of the history that led to it.
         self.exact = isinstance(belief, ExactBelief)
@@ -76,36 +91,30 @@ class OffPolicyNetwork(nn.Module):
     def device(self) -> torch.device:
         return self.scales.mean.device
 
-    def initial_state(self, batch: int) -> Tensors:
-        return {name: tensor.to(self.device) for name, tensor in self.belief.initial_state(batch).items()}
-
-    def autocast(self) -> AbstractContextManager:
-        if self.config.precision == "float32":
-            return nullcontext()  # a disabled autocast costs as much as a small layer
-        # A weight that was cast and cached for a target or a burn-in may get no gradient afterwards.
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
-
 
 class OffPolicyLearner(Learner):
     """Acts for a rollout, and then learns from the buffer. Under torchrun each process holds all of it."""
 
     COUNTERS: tuple[str, ...] = ("steps", "episodes", "total_reward", "largest_reward")
 
-    def __init__(self, network: Any, config: Config) -> None:
-        self.network, self.config = network, config
-        self.burn_in = config.burn_in + config.frames - 1
-        width = config.num_envs * distributed.world_size()
+    def __init__(self, network: Any, config: Config, runtime: Runtime) -> None:
+        self.network, self.config, self.runtime = network, config, runtime
+        self.settings = settings = config.of(ReplaySettings)
+        self.burn_in = settings.burn_in + network.belief.lookback
+        width = settings.num_envs * runtime.size
         # Any step may add a final observation as well.
-        if config.replay_size < (least := 2 * width * (config.rollout + self.burn_in + 1)):
+        if settings.replay_size < (least := 2 * width * (settings.rollout + self.burn_in + 1)):
             raise UsageError(f"--replay-size must be at least {least}, to hold a rollout and its burn-in")
-        self.replay = Replay(config.replay_size, _layout(network))
+        self.replay = Replay(settings.replay_size, _layout(network))
         self.moments = {"vector": Normalizer((network.scales.real,)), "reward": Normalizer(())}
         self.steps, self.episodes, self.total_reward, self.largest_reward = 0, 0, 0.0, 0.0
         self.random = self._generator()
-        self._state = network.initial_state(config.num_envs)
+        self._state = network.initial_state(settings.num_envs)
         # What led to the stream's present inputs, and the final row of the episodes that it cut off.
-        never = torch.zeros(config.num_envs, dtype=torch.bool, device=network.device)
+        never = torch.zeros(settings.num_envs, dtype=torch.bool, device=network.device)
         self._last = Transition(never.float(), never, never, None)
+        legal = never.new_ones(1, settings.num_envs, network.spaces.action.size)
+        self._unmasked = {MASK: legal} if network.spaces.maskable else {}
         self._final: Tensors | None = None
 
     @abstractmethod
@@ -119,11 +128,15 @@ class OffPolicyLearner(Learner):
     @property
     def unit(self) -> float:
         """The reward that counts as 1 in learning: the largest so far."""
-        return (self.config.normalize_returns and self.largest_reward) or 1.0
+        return (self.settings.normalize_returns and self.largest_reward) or 1.0
 
     @property
     def warm(self) -> bool:
-        return self.steps >= self.config.warmup and self.replay.ready
+        return self.steps >= self.settings.warmup and self.replay.ready
+
+    @property
+    def trained(self) -> bool:
+        return self.warm
 
     def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
         self.collect(stream)
@@ -132,14 +145,14 @@ class OffPolicyLearner(Learner):
     def sample(self, count: int) -> Windows:
         """Windows with rewards in `unit`s. The rewards among their inputs stay raw."""
         device = self.network.device
-        windows = self.replay.sample(count, self.config.window, self.burn_in, self.random, device)
+        windows = self.replay.sample(count, self.settings.window, self.burn_in, self.random, device)
         return windows._replace(reward=windows.reward / self.unit)
 
     def collect(self, stream: Stream) -> None:
         """Act for a rollout. A step is stored once its belief is known, so the last outcome waits."""
         network, steps, finals, cuts = self.network, [], [], []
         with torch.inference_mode():
-            for _ in range(self.config.rollout):
+            for _ in range(self.settings.rollout):
                 output, _ = network.step(stream.inputs, self._state)
                 steps.append(self._row(stream.inputs, output.belief))
                 finals.append(self._final or steps[-1])
@@ -149,20 +162,27 @@ class OffPolicyLearner(Learner):
                 if (final := self._last.final) is not None:
                     belief = network.step(final, self._state)[0].belief if network.exact else output.belief
                     self._final = self._row(final, belief)
-        truncated = _joined(torch.stack(cuts))
-        rows = _stacked(steps)
-        self.replay.add(rows, truncated, _stacked(finals) if truncated.any() else None)
+        truncated = self._joined(torch.stack(cuts))
+        rows = self._stacked(steps)
+        self.replay.add(rows, truncated, self._stacked(finals) if truncated.any() else None)
         self._measure(rows)
         self.steps += truncated.size
 
     def _row(self, inputs: Inputs, belief: BeliefOutput) -> Tensors:
         return {
+            **self._unmasked,
             **({"belief": belief.features[:, :, 0]} if self.network.exact else inputs.observation),
             "action": inputs.action,
             "reward": self._last.reward[None],
             "reward_seen": inputs.reward_seen,
             "first": inputs.first,
         }
+
+    def _stacked(self, steps: list[Tensors]) -> Rows:
+        return {name: self._joined(torch.cat([step[name] for step in steps])) for name in steps[0]}
+
+    def _joined(self, steps: Tensor) -> np.ndarray:
+        return self.runtime.join(steps, 1).cpu().numpy()
 
     def _measure(self, rows: Rows) -> None:
         scales = self.network.scales
@@ -178,7 +198,7 @@ class OffPolicyLearner(Learner):
             scales.follow(self.moments["reward"], -1)
 
     def _generator(self) -> np.random.Generator:
-        return np.random.default_rng([self.config.seed, 2, distributed.rank(), self.steps])
+        return np.random.default_rng([self.config.seed, 2, self.runtime.rank, self.steps])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -201,16 +221,12 @@ def _layout(network: OffPolicyNetwork) -> dict[str, tuple[tuple[int, ...], str]]
     layout: dict[str, tuple[tuple[int, ...], str]] = {
         "action": ((math.prod(action.shape),), "float32" if action.kind == "real" else "int64")
     }
+    if spaces.maskable:
+        layout[MASK] = (action.size,), "bool"
     if network.exact:
         return layout | {"belief": ((network.belief.feature_size,), "float32")}
     for name, part in spaces.images.items():
         layout[name] = part.image_shape, "uint8" if part.dtype == "uint8" else "float32"
-    return layout | ({"vector": ((spaces.vector_size,), "float32")} if spaces.vector_size else {})
-
-
-def _stacked(steps: list[Tensors]) -> Rows:
-    return {name: _joined(torch.cat([step[name] for step in steps])) for name in steps[0]}
-
-
-def _joined(steps: Tensor) -> np.ndarray:
-    return distributed.join(steps, 1).cpu().numpy()
+    if spaces.vector_size:
+        layout["vector"] = (spaces.vector_size,), raw_dtype(spaces).name
+    return layout

@@ -8,14 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import particlerl as prl
-from particlerl.beliefs.layers import dense, full_precision, linear
-from particlerl.config import Config
+from particlerl.nn.layers import full_precision, head
 from particlerl.spaces import Part
 
-
-def head(inputs: int, hidden: int, outputs: int, gain: float) -> nn.Sequential:
-    """One hidden layer, or none if `hidden` is 0."""
-    return nn.Sequential(*(dense(inputs, hidden) if hidden else []), linear(hidden or inputs, outputs, gain))
+ILLEGAL = -1e9  # the logit of a masked action: its probability is 0, and 0 times its logarithm is no NaN
 
 
 class Mixture(ABC):
@@ -132,15 +128,17 @@ class CategoricalMixture(Mixture):
 class Policy(nn.Module):
     """A head on each particle's features: logits, or the mean of a Gaussian with a learned deviation."""
 
-    def __init__(self, features: int, action: Part, config: Config) -> None:
+    def __init__(self, features: int, action: Part, width: int, initial_std: float) -> None:
         super().__init__()
         self.classes = action.classes
-        self.net = head(features, config.head_size, action.size, gain=0.01)
-        log_std = torch.full((action.size,), math.log(config.initial_std))
+        self.net = head(features, width, action.size, gain=0.01)
+        log_std = torch.full((action.size,), math.log(initial_std))
         self.log_std = nn.Parameter(log_std) if action.kind == "real" else None
 
-    def forward(self, features: Tensor, log_weights: Tensor) -> Mixture:
+    def forward(self, features: Tensor, log_weights: Tensor, mask: Tensor | None = None) -> Mixture:
         output = full_precision(self.net(features))
+        if mask is not None:
+            output = output.where(mask.unsqueeze(-2), ILLEGAL)
         if self.log_std is None:
             return CategoricalMixture(log_weights, output, self.classes)
         return GaussianMixture(log_weights, output, self.log_std.exp())

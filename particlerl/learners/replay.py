@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from particlerl.inputs import Inputs
-from particlerl.ring import Ring, Rows, Span
+from particlerl.envs.inputs import Inputs
+from particlerl.learners.ring import Ring, Rows, Span
 
 NONE = -1  # in place of a row's number
 

@@ -10,18 +10,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from particlerl.beliefs import Belief, BeliefOutput, Tensors, VariationalRNN
-from particlerl.beliefs.layers import dense, full_precision, linear
-from particlerl.config import Config, UsageError
-from particlerl.inputs import Inputs
-from particlerl.learners.base import finite_means
-from particlerl.learners.off_policy import OffPolicyLearner, OffPolicyNetwork, Output, Scales, cut
-from particlerl.learners.optimizers import Descent, track
+from particlerl.config import Config, Count, Fraction, Positive, Settings, UsageError, setting
+from particlerl.envs.inputs import Inputs
+from particlerl.envs.stream import Stream
+from particlerl.learners.base import Runtime, finite_means
+from particlerl.learners.off_policy import (
+    OffPolicyLearner,
+    OffPolicyNetwork,
+    Output,
+    ReplaySettings,
+    Scales,
+    cut,
+)
+from particlerl.learners.optimizer import Optimizer, OptimizerSettings, track
 from particlerl.learners.replay import Windows
+from particlerl.nn.layers import dense, full_precision, linear
 from particlerl.spaces import Spaces
-from particlerl.stream import Stream
 
 LOG_STD_RANGE = (-5.0, 2.0)
 PRETRAINING_CHUNK = 20  # updates, after which the loop may save or stop
+
+
+class SACSettings(Settings):
+    """Soft actor-critic, and the training of its model"""
+
+    head_size: Count = setting(64, "Width of the two hidden layers of the policy and of each critic.")
+    entropy_coef: Positive = setting(0.02, "The first weight of the entropy bonus, which is then tuned.")
+    target_rate: Fraction = setting(0.005, "Share of the critics mixed into their targets after each step.")
+    pretraining: Count = setting(1000, "Updates of the model before its first impression is frozen.")
+    model_updates: Count = setting(1, "Updates of the model after each rollout.")
+    model_learning_rate: Positive = setting(3e-3, "The step size for the model.")
 
 
 class SquashedGaussian(NamedTuple):
@@ -81,14 +99,13 @@ class SoftActorCritic(OffPolicyNetwork):
 
     def __init__(self, belief: Belief, spaces: Spaces, config: Config) -> None:
         super().__init__(belief, spaces, config)
-        action, width = spaces.action, config.head_size
-        if action.kind != "real" or not np.isfinite([action.low, action.high]).all():
+        settings = config.of(SACSettings)
+        action, width = spaces.action, settings.head_size
+        if action.kind != "real" or not action.bounded.all():
             kind = "an unbounded Box" if action.kind == "real" else "discrete ones"
             raise UsageError(f"{config.agent} squashes its actions into a Box with finite bounds, not {kind}")
         if not isinstance(belief, VariationalRNN):
             raise UsageError(f"{config.agent} needs a subclass of VariationalRNN, not {config.belief}")
-        if not (width and config.entropy_coef):
-            raise UsageError(f"{config.agent} needs a positive --head-size and --entropy-coef")
         self.first_scales, self.first_belief = copy.deepcopy(self.scales), copy.deepcopy(belief)
         self.first_belief.requires_grad_(False)
         size = 2 * belief.feature_size + spaces.vector_size
@@ -96,7 +113,7 @@ class SoftActorCritic(OffPolicyNetwork):
             *dense(size, width), *dense(width, width), linear(width, 2 * action.size, 0.01)
         )
         self.critics = Critics(size, action.size, width)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.entropy_coef)))
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.entropy_coef)))
 
     def initial_state(self, batch: int) -> Tensors:
         """Of both models, [B, 2, ...]."""
@@ -144,7 +161,7 @@ class SoftActorCritic(OffPolicyNetwork):
         self.first_belief.load_state_dict(self.belief.state_dict())
 
     def _run(self, scales: Scales, belief: Belief, inputs: Inputs, state: Tensors) -> BeliefOutput:
-        noise = torch.randn(*inputs.first.shape, self.config.latent_size, device=self.device)
+        noise = inputs.reward.new_empty(*inputs.first.shape, self.config.latent_size).normal_()
         with self.autocast():
             return belief(scales(inputs), state, {"noise": noise})
 
@@ -165,16 +182,23 @@ class SACLearner(OffPolicyLearner):
     After the warm-up, `pretraining` updates of the model come before any more steps.
     """
 
-    network_class = SoftActorCritic
+    network_class, parts = SoftActorCritic, (SACSettings, ReplaySettings, OptimizerSettings)
     COUNTERS = (*OffPolicyLearner.COUNTERS, "pretrained")
 
-    def __init__(self, network: SoftActorCritic, config: Config) -> None:
-        super().__init__(network, config)
+    def __init__(self, network: SoftActorCritic, config: Config, runtime: Runtime) -> None:
+        super().__init__(network, config, runtime)
+        self.sac = config.of(SACSettings)
         self.target = copy.deepcopy(network.critics).requires_grad_(False)
         control = [*network.actor.parameters(), *network.critics.parameters(), network.log_temperature]
-        self.descent = Descent(control, config)
-        self.model_descent = Descent(network.belief.parameters(), config, config.model_learning_rate)
+        self.optimizer = Optimizer(control, config, runtime)
+        self.model_optimizer = Optimizer(
+            network.belief.parameters(), config, runtime, self.sac.model_learning_rate
+        )
         self.pretrained = 0
+
+    @property
+    def trained(self) -> bool:
+        return bool(self.optimizer.optimizers[0].state)
 
     def explore(self, policy: SquashedGaussian) -> Tensor:
         return policy.sample()[0] if self.warm else torch.empty_like(policy.mean[0]).uniform_(-1, 1)
@@ -183,7 +207,7 @@ class SACLearner(OffPolicyLearner):
         if not self.warm:
             self.collect(stream)
             return {}
-        if count := min(PRETRAINING_CHUNK, self.config.pretraining - self.pretrained):
+        if count := min(PRETRAINING_CHUNK, self.sac.pretraining - self.pretrained):
             figures = finite_means([self.update_model() for _ in range(count)])
             self.pretrained += count
             self.network.freeze_first_impression()
@@ -191,14 +215,15 @@ class SACLearner(OffPolicyLearner):
         return super().iterate(stream, progress)
 
     def learn(self, progress: float) -> list[Tensors]:
-        config = self.config
-        self.descent.schedule(progress)
-        self.model_descent.schedule(progress)
-        model = [self.update_model() for _ in range(config.model_updates)][-1]
+        settings = self.settings
+        self.optimizer.schedule(progress)
+        self.model_optimizer.schedule(progress)
+        model = [self.update_model() for _ in range(self.sac.model_updates)][-1]
         # The models stand still meanwhile, so one pass serves all updates, and each mixes all the windows.
-        steps = self.transitions(self.sample(config.updates * config.batch_size))
+        steps = self.transitions(self.sample(settings.updates * settings.batch_size))
         picks = np.resize(
-            self.random.permutation(len(steps.reward)), (config.updates, config.batch_size * config.window)
+            self.random.permutation(len(steps.reward)),
+            (settings.updates, settings.batch_size * settings.window),
         )
         batches = torch.from_numpy(picks).to(self.network.device)
         return [model | self.update(Transitions(*(column[rows] for column in steps))) for rows in batches]
@@ -225,7 +250,7 @@ class SACLearner(OffPolicyLearner):
             with torch.no_grad():
                 action, log_prob = network.policy(steps.following).draw()
                 value = self.target(steps.following, action)[0].amin(0) - temperature * log_prob
-                target = steps.reward + self.config.discount * value.masked_fill_(steps.terminated, 0)
+                target = steps.reward + self.settings.discount * value.masked_fill_(steps.terminated, 0)
             action, log_prob = network.policy(steps.features).draw()
             taken, proposed = network.critics(steps.features, steps.action, action)
         entropy = -log_prob.mean()
@@ -239,21 +264,21 @@ class SACLearner(OffPolicyLearner):
 
     def update(self, steps: Transitions) -> Tensors:
         terms = self.losses(steps)
-        terms["grad_norm"] = self.descent.step(
+        terms["grad_norm"] = self.optimizer.step(
             terms["critic_loss"] + terms["policy_loss"] + terms.pop("temperature_loss")
         )
-        track(self.target, self.network.critics, self.config.target_rate)
+        track(self.target, self.network.critics, self.sac.target_rate)
         return {name: term.detach() for name, term in terms.items()}
 
     def update_model(self) -> Tensors:
-        bound = self.network.bound(self.sample(self.config.batch_size), self.burn_in)
-        return {"bound": bound.detach(), "model_grad_norm": self.model_descent.step(-bound)}
+        bound = self.network.bound(self.sample(self.settings.batch_size), self.burn_in)
+        return {"bound": bound.detach(), "model_grad_norm": self.model_optimizer.step(-bound)}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {name: getattr(self, name).state_dict() for name in ("target", "descent", "model_descent")}
+        own = {name: getattr(self, name).state_dict() for name in ("target", "optimizer", "model_optimizer")}
         return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        for name in ("target", "descent", "model_descent"):
+        for name in ("target", "optimizer", "model_optimizer"):
             getattr(self, name).load_state_dict(state[name])

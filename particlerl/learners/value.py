@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from particlerl.beliefs.layers import full_precision
-from particlerl.learners.policy import head
+from particlerl.nn.layers import full_precision, head
 
 
 class Value(nn.Module):
@@ -31,14 +30,16 @@ class Value(nn.Module):
 
     @torch.no_grad()
     def rescale(self, targets: Tensor) -> None:
+        # Squares are taken in float64, where those of any reward neither overflow nor vanish.
+        targets, old_mean, old_std = targets.double(), self.mean.double(), self.std.double()
         rate = (1 / self.updates.add_(1)).clamp_min(self.RATE)
-        shift = targets.mean() - self.mean
-        mean = self.mean + rate * shift
-        variance = (1 - rate) * (self.std**2 + rate * shift**2) + rate * targets.var(correction=0)
-        std = torch.maximum(variance.sqrt(), 1e-3 * mean.abs()).clamp_min(1e-15)
+        shift = targets.mean() - old_mean
+        mean = old_mean + rate * shift
+        variance = (1 - rate) * (old_std**2 + rate * shift**2) + rate * targets.var(correction=0)
+        std = torch.maximum(variance.sqrt(), 1e-3 * mean.abs()).clamp_min(1e-30)
         weight, bias = self.net[-1].parameters()
-        weight.mul_(self.std / std)
-        bias.copy_((self.std * bias + self.mean - mean) / std)
+        weight.mul_(old_std / std)
+        bias.copy_((old_std * bias + old_mean - mean) / std)
         self.mean.copy_(mean)
         self.std.copy_(std)
 
@@ -47,7 +48,7 @@ def generalized_advantages(errors: Tensor, ended: Tensor, decay: float) -> Tenso
     """A_t = δ_t + decay · A_{t+1} within an episode, from one-step errors δ [T, B]; decay is γ λ."""
     advantages = errors.clone()
     for t in reversed(range(len(errors) - 1)):
-        advantages[t] += decay * ~ended[t] * advantages[t + 1]
+        advantages[t] += advantages[t + 1] * ~ended[t] * decay
     return advantages
 
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from rl_tasks import TINY
+from rl_tasks import TINY, tiny
 
 from particlerl.train import train
 
@@ -17,7 +17,7 @@ def hike_runs(tmp_path_factory):
     """Two seeds of the joint agent and one of the RNN, barely trained. Tests must not write to them."""
     root = tmp_path_factory.mktemp("hike")
     return [
-        train(out=root / f"{agent}{seed}", agent=agent, seed=seed, episode_limit=10, **TINY | {"steps": 128})
+        train(out=root / f"{agent}{seed}", **tiny(agent, seed=seed, episode_limit=10, steps=128))
         for agent, seed in (("joint", 0), ("joint", 1), ("rnn", 0))
     ]
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -9,14 +10,14 @@ import gymnasium
 import numpy as np
 import torch
 from rl_tape import TapeRecorder
-from rl_tasks import TINY, Counter, assemble, tiny, trained
+from rl_tasks import RENT, TINY, Counter, assemble, tiny, trained
 
 import particlerl as prl
-from particlerl import distributed, graphs
 from particlerl.agents import configure
-from particlerl.learners.optimizers import Descent
+from particlerl.learners.optimizer import Optimizer
+from particlerl.run import distributed, graphs
+from particlerl.run.loop import Trainer, runtime_for
 from particlerl.train import train
-from particlerl.trainer import Trainer
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -55,22 +56,30 @@ gymnasium.register("Mortal-v0", entry_point=lambda: Faulty(die_once))
 
 def outcome(env=None, **settings):
     """This process's own state at the end of a run, and the exception that ended it."""
-    with mock.patch.object(Trainer, "train", autospec=True, side_effect=Trainer.train) as spy:
+    state, real = {}, Trainer.train
+
+    def spy(trainer, *arguments):
+        try:
+            real(trainer, *arguments)
+        finally:
+            state.update(trainer.state_dict())
+
+    with mock.patch.object(Trainer, "train", spy):
         try:
             train(env, **settings)
             error = None
         except (Exception, SystemExit) as raised:
             error = repr(raised)
-    return {"error": error} | (spy.call_args.args[0].state_dict() if spy.called else {})
+    return {"error": error} | state
 
 
 def shared_arithmetic():
+    agent, learner, stream = assemble()
     parameter = torch.nn.Parameter(torch.ones(2))
     only_here = torch.nn.Parameter(torch.ones(1))
-    Descent([parameter, only_here], configure(max_grad_norm=1e9)).step(
+    Optimizer([parameter, only_here], configure(max_grad_norm=1e9), runtime_for(agent)).step(
         (1 + 2 * RANK) * parameter.sum() + (only_here.sum() if RANK else 0)
     )
-    agent, learner, stream = assemble()
     returns = torch.arange(16.0).view(4, 4) + 16 * RANK
     rollout = learner._rescaled(learner.collect(stream)._replace(target=returns, advantage=returns))
     value = agent.network.value
@@ -96,6 +105,9 @@ def main():
             **steady | {"steps": 999},
         ),
     }
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "rent.pomdp")).write_text(RENT.replace("* 3", f"* {3 + RANK}"))
+        seen["file"] = outcome(file, out="file", **TINY | {"episode_limit": 2, "stagger": 0})
     for agent, env in ("drqn", "particlerl/Tiger-v0"), ("vrm", "particlerl/MountainHike-v0"):
         train(env, out=agent, episode_limit=3, replay_size=500, **tiny(agent))
         seen[agent] = outcome(out=agent, resume=True, steps=128, progress=False)

@@ -85,7 +85,7 @@ class Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
-    """In place of `particlerl.graphs.Recorder`."""
+    """In place of `particlerl.run.graphs.Recorder`."""
 
     warming_up = nullcontext
 

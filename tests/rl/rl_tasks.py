@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,11 +12,13 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from particlerl.agents import AGENTS, Agent, configure
+from particlerl.agents.settings import Flags
 from particlerl.beliefs import Belief, BeliefOutput
-from particlerl.config import flag
+from particlerl.config import Config, Task, flag
 from particlerl.envs.make import env_name, envs_for, spaces_of
+from particlerl.envs.stream import Stream
 from particlerl.learners import ActorCriticLearner
-from particlerl.stream import Stream
+from particlerl.run.loop import runtime_for
 
 TINY = {
     "num_envs": 4,
@@ -35,6 +39,8 @@ TINY = {
 FLAGS = [word for name, value in TINY.items() if name != "progress" for word in (flag(name), str(value))]
 
 
+RENT = """discount: 0.5  values: reward  states: 2  actions: 2  observations: 2
+T: * uniform  O: * identity  R: * : * : * : * 3"""
 ON_POLICY = [name for name, recipe in AGENTS.items() if recipe.learner is ActorCriticLearner]
 TINY_REPLAY = {
     "warmup": 16,
@@ -46,21 +52,28 @@ TINY_REPLAY = {
 }
 
 
-def tiny(agent):
-    """`TINY`, for any agent."""
-    settings = TINY | TINY_REPLAY | {"agent": agent}
-    return {name: value for name, value in settings.items() if name not in AGENTS[agent].unread}
+def tiny(agent="joint", task=Task(), **settings):  # noqa: B008
+    """`settings` on top of those of `TINY` that have an effect on this agent."""
+    flags = Flags(settings := settings | {"agent": agent})
+    small = {name: value for name, value in (TINY | TINY_REPLAY).items() if name in flags.table}
+    values = flags.implied(settings.get("preset", "default"), task) | small | settings
+    context = Config(**values, task=task, belief_class=flags.belief)
+    read = [
+        name for name in small if not flags.needs(name) or any(x.holds(context) for x in flags.needs(name))
+    ]
+    return {name: small[name] for name in read} | {"progress": False} | settings
 
 
 def assemble(env="particlerl/MountainHike-v0", **settings):
     """A tiny agent in training mode, its learner and its stream."""
-    small = {
-        name: value for name, value in tiny(settings.get("agent", "joint")).items() if name != "progress"
-    }
-    config = configure(**small | settings | {"env": env_name(env)})
+    settings = {name: value for name, value in tiny(**settings).items() if name != "progress"}
+    return assembled(configure(**settings, env=env_name(env)), env)
+
+
+def assembled(config, env):
     envs = envs_for(config, config.num_envs, env)
     agent = Agent(spaces_of(envs), config, config.device)
-    learner = agent.recipe.learner(agent.network.train(), config)
+    learner = agent.recipe.learner(agent.network.train(), config, runtime_for(agent))
     return agent, learner, Stream(envs, agent.preprocess, seed=0, learn=True)
 
 
@@ -87,6 +100,13 @@ def torchrun(folder, *words, gpus=False):
     )
     assert result.returncode == 0, result.stderr
     return result
+
+
+def old_runs(format, folder):
+    """Tiny runs of each agent, written by the release that had this format, and what it computed of them."""
+    with tarfile.open(Path(__file__).with_name(f"format-{format}") / "agents.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def pixels():

@@ -185,3 +185,19 @@ def test_a_model_past_the_limit_is_refused_before_memory_is_taken(read, text, li
         assert tracemalloc.get_traced_memory()[1] < 2**25
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("number", "reward"), [("- 1", -1), ("-\n2.5", -2.5), ("+ 3", 3)])
+def test_a_sign_may_stand_apart_from_its_number(number, reward, tmp_path):
+    (file := tmp_path / "signs.pomdp").write_text(
+        WHOLE.replace("0.9", "+ 0.9") + f"R: * : * : * : * {number}"
+    )
+    assert (read_pomdp(file).reward.item(), read_pomdp(file).discount) == (reward, 0.9)
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("latin-1", 3), ("utf-16", 1)])
+def test_another_encoding_is_named_rather_than_guessed(encoding, line, tmp_path):
+    text = WHOLE.replace("dry", "café") + "R: * : cafè : * : * 1"
+    (file := tmp_path / "cafe.pomdp").write_text(text, encoding=encoding)
+    with pytest.raises(UsageError, match=f"line {line}: the file's encoding is not UTF-8"):
+        read_pomdp(file)

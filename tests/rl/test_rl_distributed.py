@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rl_tasks import FLAGS, torchrun
 
-from particlerl import distributed
 from particlerl.config import UsageError
-from particlerl.inputs import Normalizer
-from particlerl.runs import RunFolder
+from particlerl.envs.inputs import Normalizer
+from particlerl.run import distributed
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 
@@ -46,6 +46,10 @@ def test_the_processes_hold_one_agent_and_draw_their_own_numbers(seen, run):
 @pytest.mark.parametrize("agent", ["drqn", "vrm"])
 def test_a_resumed_buffer_holds_the_steps_of_both_processes_and_both_stretches(seen, agent):
     assert len(seen[agent][1]["learner"]["rows"]["reward"]) >= 128
+
+
+def test_all_processes_train_on_the_first_one_s_pomdp_file(seen):
+    assert [set(state["returns"]) for state in seen["file"]] == [{6}, {6}]
 
 
 def test_normalisers_have_seen_all_environments_and_no_two_of_those_are_alike(seen):
@@ -127,5 +131,5 @@ def test_a_run_outlives_a_killed_process_and_goes_on_with_fewer(tmp_path):
     flags = ["--env=rl_ranks:Mortal-v0", "--steps=96", "--checkpoint-seconds=0", "--resume", "--out=run"]
     result = torchrun(tmp_path, "--max-restarts=1", "-m", "particlerl.train", *FLAGS, "--stagger=0", *flags)
     assert "error: lost contact with another process" in result.stderr and result.stdout == "run\n"
-    train(out=tmp_path / "run", resume=True, steps=128, progress=False)
+    train(out=tmp_path / "run", resume=True, trust=True, steps=128, progress=False)
     assert steps_logged(tmp_path / "run") == [32, 64, 96, 112, 128]

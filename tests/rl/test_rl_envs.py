@@ -107,13 +107,6 @@ def test_a_flickering_id_is_not_flickered_twice():
     assert all(envs.step([0])[0].any() for _ in range(20))
 
 
-@pytest.mark.parametrize(("limit", "length"), [(None, 2000), (7, 7)])
-def test_an_endless_task_gets_a_limit(limit, length):
-    envs = make_envs(Counter, 1, {"length": None}, episode_limit=limit)
-    envs.reset(seed=0)
-    assert [envs.step([0])[3][0] for _ in range(length)] == [False] * (length - 1) + [True]
-
-
 def test_staggering_puts_episodes_out_of_phase_and_scores_only_whole_ones():
     agent, _, stream = assemble(lambda: Counter(length=8), stagger=8, normalize_observations=False)
     for _ in range(23):

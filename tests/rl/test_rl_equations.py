@@ -128,12 +128,16 @@ def test_loss_and_gradients_follow_the_equations(action, settings):
     rollout = tree_map_only(
         torch.Tensor, lambda x: x.double() if x.is_floating_point() else x.clone(), rollout
     )
-    network, config = agent.network.double(), type(agent.config)(**vars(agent.config) | settings)
+    network, config = agent.network.double(), agent.config.replace(**settings)
+    network.settings = config.of(type(network.settings))
     with torch.no_grad():  # away from the symmetries of the initialisation, and from the acting policy
         for parameter in network.parameters():
             parameter.add_(0.15 * torch.randn_like(parameter))
 
-    actual, expected = losses(network, rollout, config)["loss"], transcribed_loss(network, rollout, config)
+    actual, expected = (
+        losses(network, rollout, learner.settings)["loss"],
+        transcribed_loss(network, rollout, config),
+    )
     torch.testing.assert_close(actual, expected)
     trained = [p for p in network.parameters() if p.requires_grad]
     gradients = torch.autograd.grad(actual, trained)

@@ -12,10 +12,10 @@ from rl_tasks import Sampler, assemble
 from torch import nn
 
 import particlerl as prl
-from particlerl.beliefs import fused
-from particlerl.beliefs.decoder import ImageModel
 from particlerl.config import Config
 from particlerl.learners.actor_critic import losses
+from particlerl.nn import fused
+from particlerl.nn.decoder import ImageModel
 from particlerl.ops.backends import cpu
 
 DTYPES = {torch.float32: 2e-5, torch.bfloat16: 1e-2}  # and their errors, relative to the largest entry
@@ -149,7 +149,8 @@ def test_the_fast_agent_has_the_loss_and_gradients_of_the_reference_back_end(nam
     """That covers the fused layers in place, and a history that moves only the particles with offspring."""
     agent, learner, stream = assemble(
         lambda: Sampler(Box(0, 255, (36, 36), "uint8"), Discrete(3)),
-        **{"agent": name, "batch_norm": batch_norm, "history": 5, "particles": 6, "stagger": 3, "rollout": 2},
+        **{"agent": name, "batch_norm": batch_norm, "history": 5, "stagger": 3, "rollout": 2},
+        **({} if name == "rnn" else {"particles": 6}),
     )
     for _ in range(2):
         learner.iterate(stream, 0.0)
@@ -157,7 +158,7 @@ def test_the_fast_agent_has_the_loss_and_gradients_of_the_reference_back_end(nam
     def results(rollout, backend):
         network = copy.deepcopy(agent.network)
         with prl.use_backend(backend):
-            loss = losses(network, rollout, agent.config)["loss"]
+            loss = losses(network, rollout, learner.settings)["loss"]
             return loss, torch.cat([g.flatten() for g in gradients(loss, network)]), *network.buffers()
 
     errors = []
@@ -199,8 +200,8 @@ def test_the_graph_of_acting_gives_what_a_replay_gives(name, history):
     outputs = []
     rollout = learner.collect(stream, outputs)
     network.value.rescale(rollout.target)
-    kept = losses(network, rollout, agent.config, network.join(outputs))
-    replayed = losses(network, rollout, agent.config)
+    kept = losses(network, rollout, learner.settings, network.join(outputs, rollout.inputs))
+    replayed = losses(network, rollout, learner.settings)
     torch.testing.assert_close(kept, replayed, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
         gradients(kept["loss"], network), gradients(replayed["loss"], network), atol=1e-4, rtol=1e-3

@@ -1,6 +1,8 @@
 """The GPU's training path on a CPU: replayed from tapes of ATen calls, and on tensors without values."""
 
-from contextlib import nullcontext
+import sys
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,17 +12,29 @@ from rl_tasks import GRAPH_CASES, assemble, trained
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import particlerl as prl
-from particlerl import graphs
 from particlerl.beliefs import Recurrent
 from particlerl.config import UsageError
-from particlerl.graphs import WARM_UP_CALLS, Graphed
+from particlerl.envs.stream import Stream
 from particlerl.learners import actor_critic
-from particlerl.stream import Stream
+from particlerl.run import graphs
+from particlerl.run.graphs import WARM_UP_CALLS, Graphed
+
+
+def on_a_gpu(optimizer, *arguments, **options):
+    made = optimizer(*arguments, **options | {"capturable": True, "foreach": True})
+    # Only a count that lies on the CPU is raised by a new tensor of 1.
+    made.step = mock.patch("torch.tensor", lambda *_, **__: torch.ones(()))(made.step)
+    return made
 
 
 @pytest.fixture(autouse=True)
 def _taped(monkeypatch):
     monkeypatch.setattr(graphs, "recorder_for", TapeRecorder)
+    # torch's optimisers as they are on a GPU, where no step passes the rate or a count to the host.
+    module = sys.modules[torch.optim.RMSprop.__module__]
+    monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["cpu", "meta"])
+    monkeypatch.setattr(sys.modules[torch.optim.Adam.__module__], "_device_dtype_check_for_fused", id)
+    monkeypatch.setattr(torch.optim, "RMSprop", partial(on_a_gpu, torch.optim.RMSprop))
     with prl.use_backend("reference"):  # the CPU's fused layers would round differently from a tape's
         yield
 
@@ -105,7 +119,6 @@ def test_only_actions_and_an_iteration_s_figures_leave_the_device(case, monkeypa
     action = stream.envs.action_space.sample()
     monkeypatch.setattr(Stream, "_fetch", lambda *_: waits.append("action") or action)
     monkeypatch.setattr(actor_critic, "finite_means", lambda _: waits.append("figures"))
-    monkeypatch.setattr(learner.network, "autocast", nullcontext)  # torch has none for this device
     with OneDevice():
         learner.iterate(stream, 0.5)
-    assert waits == ["action"] * learner.config.rollout + ["figures"]
+    assert waits == ["action"] * learner.settings.rollout + ["figures"]

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from particlerl.beliefs.convolutions import Tiles
-from particlerl.beliefs.layers import BatchNorm, GRUCell, Linear, OverTime, exact_state
+from particlerl.nn.convolutions import Tiles
+from particlerl.nn.layers import BatchNorm, GRUCell, Linear, OverTime, exact_state
 
 pytestmark = pytest.mark.usefixtures("float64")
 

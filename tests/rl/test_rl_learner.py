@@ -4,15 +4,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rl_tasks import ON_POLICY, TINY, Counter, assemble
+from rl_tasks import ON_POLICY, Counter, assemble, tiny
 from torch.utils._pytree import tree_map
 
 from particlerl.agents import Agent, configure
+from particlerl.config import Task
 from particlerl.envs.make import make_envs, spaces_of
 from particlerl.evaluate import evaluate
 from particlerl.learners.actor_critic import losses
 from particlerl.learners.value import Value, average_advantages, generalized_advantages
-from particlerl.runs import RunFolder
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 
@@ -83,7 +84,7 @@ def test_gradients_reach_back_through_the_history(name):
     agent, learner, stream = assemble(agent=name, history=6, stagger=0)
     rollout = [learner.collect(stream) for _ in range(3)][-1]
     observations = rollout.inputs.observation["vector"].requires_grad_()
-    losses(agent.network, rollout, agent.config)["policy_loss"].backward()
+    losses(agent.network, rollout, learner.settings)["policy_loss"].backward()
     assert len(observations) == 10 and (observations.grad.flatten(1).abs().amax(1) > 0).all()
 
 
@@ -97,7 +98,7 @@ def test_gradients_reach_back_through_the_history(name):
 )
 def test_the_two_ablations_cut_the_two_gradients_into_the_belief(settings, moved):
     agent, learner, stream = assemble(**settings)
-    losses(agent.network, learner.collect(stream), agent.config)["loss"].backward()
+    losses(agent.network, learner.collect(stream), learner.settings)["loss"].backward()
     assert any(p.grad.any() for p in agent.network.belief.parameters() if p.grad is not None) == moved
 
 
@@ -143,7 +144,7 @@ def test_rescaling_the_value_changes_no_prediction():
 
 
 def test_dvrl_has_the_published_number_of_parameters():
-    config = configure(agent="dvrl", preset="paper", pixels=True, atari=True)
+    config = configure(Task(pixels=True, atari=True), agent="dvrl", preset="paper")
     agent = Agent(spaces_of(make_envs("ALE/Pong-v5", 1)), config)
     assert sum(p.numel() for p in agent.network.parameters()) == 4_336_264
 
@@ -159,7 +160,7 @@ def test_bfloat16_stays_near_float32(name):
 
 
 def learn_recall(folder, **settings):
-    small = TINY | {
+    larger = {
         "num_envs": 32,
         "rollout": 6,
         "epochs": 3,
@@ -167,7 +168,9 @@ def learn_recall(folder, **settings):
         "layer_size": 24,
         "learning_rate": 1e-2,
     }
-    return evaluate(train("Recall-v0", out=folder, **small | settings), 200, greedy=True)["return_mean"]
+    return evaluate(train("Recall-v0", out=folder, **tiny(**larger | settings)), 200, greedy=True)[
+        "return_mean"
+    ]
 
 
 @pytest.mark.parametrize("name", ON_POLICY)
@@ -179,7 +182,9 @@ def test_a2c_learns_to_remember(tmp_path):
     assert learn_recall(tmp_path, algorithm="a2c", advantage="average", epochs=1, steps=10_000) > 0.95
 
 
-@pytest.mark.parametrize(("scale", "offset", "prize"), [(1e-8, 0.0, 1e8), (1e3, 1e11, 1e-8)])
+@pytest.mark.parametrize(
+    ("scale", "offset", "prize"), [(1e-8, 0.0, 1e8), (1e3, 1e11, 1e-8), (1e40, 0.0, 1e20), (1.0, 0.0, 1e-20)]
+)
 def test_units_do_not_matter(scale, offset, prize, tmp_path):
     assert (
         learn_recall(tmp_path, env_kwargs={"scale": scale, "offset": offset, "prize": prize}) > 0.95 * prize

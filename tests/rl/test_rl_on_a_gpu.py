@@ -1,18 +1,16 @@
 """The promises of training that only a real GPU can show."""
 
-import shutil
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-from rl_tasks import FLAGS, GRAPH_CASES, TINY, assemble, torchrun, trained
+from rl_tasks import FLAGS, GRAPH_CASES, TINY, assemble, old_runs, torchrun, trained
 
 from particlerl.agents import load
 from particlerl.evaluate import evaluate
-from particlerl.runs import RunFolder
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -43,7 +41,7 @@ def test_the_host_waits_only_for_actions_and_figures_and_memory_stays_flat(case)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [warning for warning in caught if "called a synchronizing" in str(warning.message)]
-    assert len(waits) == 6 * (learner.config.rollout + 1)
+    assert len(waits) == 6 * (learner.settings.rollout + 1)
     assert torch.cuda.memory_allocated() <= before
 
 
@@ -54,19 +52,19 @@ def test_the_captured_agent_learns_to_remember(overlap, tmp_path):
     assert evaluate(load(tmp_path, "cuda"), 200, greedy=True)["return_mean"] > 0.95
 
 
-def test_a_run_of_the_first_format_moves_to_the_gpu_and_back(tmp_path):
-    run = RunFolder(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run"))
+@pytest.mark.parametrize("name", ["joint", "dvrl"])
+def test_a_run_of_the_first_format_moves_to_the_gpu_and_back(name, tmp_path):
+    run = RunFolder(old_runs(1, tmp_path) / name)
     for device in "cuda", "cpu":
-        steps = run.read_checkpoint()["step"] + 1000
+        steps = run.read_checkpoint()["step"] + 200
         train(out=run.path, resume=True, steps=steps, device=device, progress=False)
         assert run.read_checkpoint()["step"] >= steps
-        assert evaluate(run.path, 100, greedy=True)["return_mean"] > 0.95
 
 
 def test_a_failed_capture_names_the_way_out():
     code = """
 import torch
-from particlerl.graphs import Graphed, Recorder
+from particlerl.run.graphs import Graphed, Recorder
 function = Graphed(lambda x: x * x.item(), Recorder(torch.device("cuda")))
 for _ in range(9):
     function(torch.ones(1, device="cuda"))

@@ -11,7 +11,7 @@ from rl_tasks import TINY, Counter, assemble, tiny
 from particlerl.agents import load
 from particlerl.evaluate import evaluate
 from particlerl.learners import ActorCriticLearner
-from particlerl.runs import RunFolder
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 

@@ -13,12 +13,11 @@ from rl_tasks import Counter, Sampler, assemble, tiny
 
 from particlerl import plot
 from particlerl.agents import Agent, configure, load
-from particlerl.config import UsageError
+from particlerl.config import Task, UsageError
 from particlerl.envs.make import make_envs, spaces_of
 from particlerl.evaluate import evaluate, play, trial
-from particlerl.learners.base import finite_means
 from particlerl.learners.off_policy import cut
-from particlerl.runs import RunFolder
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 RECURRENT = ["drqn", "adrqn", "ddrqn"]
@@ -72,17 +71,16 @@ def acted_values(network, inputs, n):
 def test_the_loss_and_its_gradient_are_those_of_the_td_errors(env, settings, td_loss):
     common = {"episode_limit": 14, "updates": 1, "batch_size": 12, "discount": 0.9, "max_grad_norm": 1e9}
     network, learner, _ = filled(env, td_loss=td_loss, target_period=10**6, **common, **settings)
-    twin, config, skip = copy.deepcopy(network), learner.config, learner.burn_in
+    twin, config, skip = copy.deepcopy(network), learner.settings, learner.burn_in
     old_twin = copy.deepcopy(learner.target)
-    twin.perceptron = old_twin.perceptron = None  # so that they run their modules
     windows = learner.replay.sample(12, config.window, skip, copy.deepcopy(learner.random), network.device)
-    unit, errors = learner.unit, []
+    unit, share, errors = learner.unit, learner.q.td_lambda, []
     for n in range(12):
         own, old = (acted_values(net, windows.inputs, n)[skip:] for net in (twin, old_twin))
         target = None
         for t in reversed(range(int(windows.valid[:, n].sum()))):
             best = 0 if windows.terminated[t, n] else old[t + 1].max()
-            later = best if target is None else (1 - config.td_lambda) * best + config.td_lambda * target
+            later = best if target is None else (1 - share) * best + share * target
             target = windows.reward[t, n] / unit + 0.9 * later
             errors.append(own[t][windows.action[t, n, 0]] - target)
     expected = torch.stack(
@@ -115,22 +113,12 @@ def test_values_go_on_past_a_truncation_and_stop_at_a_termination(truncate, valu
     assert [x / (1 - 0.5 * 0.5) for x in values] == pytest.approx(value, abs=0.02)
 
 
-@pytest.mark.parametrize("head_size", [0, 7])
-def test_a_perceptron_acts_as_its_modules_do(head_size):
-    network, _, stream = filled("CartPole-v1", agent="dqn", head_size=head_size)
-    fast = network.step(stream.inputs, {})
-    assert network.perceptron
-    network.perceptron = None
-    torch.testing.assert_close(fast, network.step(stream.inputs, {}))
-
-
-def test_updates_that_share_a_sample_are_those_of_autograd():
-    learned = []
-    for closed_form in True, False:
-        network, learner, _ = filled("CartPole-v1", agent="dqn", updates=8, batch_size=1000)
-        network.perceptron = network.perceptron if closed_form else None
-        learned.append((finite_means(learner.learn(0.0)), network.state_dict()))
-    torch.testing.assert_close(*learned, rtol=1e-3, atol=1e-5)
+def test_each_update_of_a_shared_sample_takes_a_batch_of_its_own():
+    network, learner, _ = filled("CartPole-v1", agent="dqn", updates=3, batch_size=7)
+    batches = []
+    network.register_forward_pre_hook(lambda _, args: batches.append(args[0].observation["vector"][0]))
+    assert len(learner.learn(0.0)) == 3
+    assert [len(batch) for batch in batches] == [7] * 3 and not batches[0].equal(batches[1])
 
 
 def test_frame_stacks_hold_zeros_from_before_an_episode_when_acting_and_when_replayed():
@@ -214,6 +202,7 @@ def test_the_target_is_copied_once_a_period():
         ("dqn", {}),
         ("drqn", {"scale": 1e-8, "prize": 1e8}),
         ("dqn", {"scale": 1e3, "offset": 1e7, "prize": 1e-8}),
+        ("drqn", {"offset": 1e9, "prize": 1e20}),
     ],
 )
 def test_each_agent_learns_to_remember_in_any_units(name, task, tmp_path):
@@ -254,7 +243,7 @@ def test_the_same_seed_gives_the_same_run_and_agents_share_a_plot(tmp_path):
     a, b, c = (RunFolder(folder).read_metrics()[-1]["loss"] for folder in folders[:3])
     assert a == b != c
     labels = [line.get_label() for line in plot.curves(folders[1:]).axes[0].lines]
-    assert labels == ["dbqn (2 seeds)", "drqn, hidden_size=20, window=3"]
+    assert labels == ["dbqn (2 seeds)", "drqn"]
 
 
 @pytest.mark.parametrize(
@@ -268,11 +257,15 @@ def test_the_same_seed_gives_the_same_run_and_agents_share_a_plot(tmp_path):
     ],
 )
 def test_the_paper_preset_has_the_published_layers(name, count):
-    config = configure(agent=name, preset="paper", pixels=True, atari=True)
+    config = configure(Task(pixels=True, atari=True), agent=name, preset="paper")
     with torch.device("meta"):
         agent = Agent(spaces_of(make_envs("ALE/Pong-v5", 1)), config, "meta")
     assert sum(p.numel() for p in agent.network.parameters()) == count
-    assert (config.window, config.batch_size, config.td_lambda) == (1 if name == "dqn" else 10, 32, 0)
+    assert (config.get("window", 1), config.batch_size, config.get("td_lambda", 0)) == (
+        1 if name == "dqn" else 10,
+        32,
+        0,
+    )
 
 
 @pytest.mark.parametrize(
@@ -300,7 +293,7 @@ def test_an_agent_that_does_not_fit_says_why(env, settings, message, tmp_path):
 
 
 def test_the_generalisation_benchmark_trains_both_ways_and_draws_one_picture(tmp_path, capsys):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "generalization.py"))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "generalization.py"))
     script["main"](episode_limit=5, agents=("dqn",), steps=1100, seeds=1, episodes=2, out=tmp_path)
     assert capsys.readouterr().out.splitlines() == [
         f"dqn, trained with flicker {trained}: 5 at 0, 5 at 0.5" for trained in (0, 0.5)

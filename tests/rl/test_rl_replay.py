@@ -15,13 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rl_tasks import Counter, Sampler, assemble, tiny
 
-from particlerl import runs
 from particlerl.agents import configure, load
-from particlerl.config import UsageError
+from particlerl.config import Task, UsageError
 from particlerl.evaluate import evaluate
 from particlerl.learners import QLearner, SACLearner
 from particlerl.learners.replay import Replay
-from particlerl.runs import RunFolder
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 CPU = torch.device("cpu")
@@ -105,7 +104,7 @@ def test_single_steps_are_drawn_uniformly_from_all_that_the_ring_holds():
 
 
 def test_400k_steps_of_atari_take_under_3_gb():
-    config = configure(agent="dqn", pixels=True, atari=True)
+    config = configure(Task(pixels=True, atari=True), agent="dqn")
     _, learner, _ = assemble("ALE/Pong-v5", agent="dqn", frames=config.frames, replay_size=1000)
     step_bytes = sum(column.nbytes for column in learner.replay.ring.columns.values()) / 1000 + 8
     assert (config.frames, config.replay_size) == (4, 400_000) and 400_000 * step_bytes < 3e9
@@ -173,12 +172,12 @@ def test_a_save_that_stops_at_any_file_leaves_a_whole_checkpoint(failure, surviv
     restored.restore(run.read_checkpoint()["learner"]["replay"])
     np.testing.assert_equal(restored.ring.columns["vector"], old_rows)
     run.write_checkpoint({"learner": {"replay": restored.ring}})
-    assert pieces(tmp_path) == before and not list(tmp_path.rglob("*.partial"))
+    assert pieces(tmp_path) == before and not list(tmp_path.rglob("*draft"))
 
 
 @pytest.mark.parametrize(("agent", "env"), [("ddrqn", "CartPole-v1"), ("vrm", "Pendulum-v1")])
 def test_resume_keeps_the_buffer_and_the_target_networks(agent, env, tmp_path, monkeypatch):
-    states, real = [], runs.RunFolder.write_checkpoint
+    states, real = [], RunFolder.write_checkpoint
 
     def spy(run, state):
         learner = state["learner"]
@@ -188,7 +187,7 @@ def test_resume_keeps_the_buffer_and_the_target_networks(agent, env, tmp_path, m
     def stop(*_):
         raise Killed
 
-    monkeypatch.setattr(runs.RunFolder, "write_checkpoint", spy)
+    monkeypatch.setattr(RunFolder, "write_checkpoint", spy)
     train(env, out=tmp_path, episode_limit=7, replay_size=104, **tiny(agent) | {"steps": 112})
     for learner in QLearner, SACLearner:
         monkeypatch.setattr(learner, "iterate", stop)
@@ -213,7 +212,7 @@ def test_only_a_resume_reads_the_buffer(tmp_path):
     def env():
         return Sampler(Box(0, 255, (36, 36), np.uint8), Discrete(2))
 
-    train(env, out=tmp_path, replay_size=1000, **tiny("drqn"))
+    train(env, out=tmp_path, replay_size=1000, **tiny("drqn", Task(vector=False)))
     piece = next((tmp_path / "replay").iterdir())
     piece.write_bytes(piece.read_bytes().replace(piece.read_bytes()[9000:9016], bytes(16)))
     with pytest.raises(UsageError, match=f"{piece.name}: it is cut short or damaged"):

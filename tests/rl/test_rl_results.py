@@ -13,9 +13,9 @@ from rl_tasks import TINY, Counter, assemble, tiny
 from particlerl import evaluate as evaluation
 from particlerl import plot
 from particlerl.agents import configure, load
-from particlerl.config import UsageError
+from particlerl.config import Task, UsageError
 from particlerl.evaluate import evaluate, play, trial
-from particlerl.runs import RunFolder
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 
@@ -133,7 +133,7 @@ def test_curves_average_seeds_and_separate_agents(hike_runs):
 
 
 def test_the_generalisation_plot_has_a_panel_for_each_flicker_of_training(hike_runs, tmp_path):
-    blinking = train(out=tmp_path, agent="rnn", flicker=0.5, episode_limit=10, **TINY)
+    blinking = train(out=tmp_path, flicker=0.5, episode_limit=10, **tiny("rnn"))
     plain, flickered = plot.flicker([blinking, *hike_runs], (0.0, 1.0), 3).axes
     assert (plain.get_title()[-2:], flickered.get_title()[-4:]) == (" 0", " 0.5")
     assert plain.lines[1].get_color() == flickered.lines[0].get_color() != plain.lines[0].get_color()
@@ -146,7 +146,7 @@ def logged(root, runs, **figures):
     for number, settings in enumerate(runs):
         run = RunFolder(root / str(number))
         with run.locked(), run.metrics_writer(0) as log:
-            run.write_config(configure(pixels=True, atari=True, **settings))
+            run.write_config(configure(Task(pixels=True, atari=True), **settings))
             log({"step": 1, "return": 0} | figures)
     return sorted(root.iterdir())
 
@@ -193,3 +193,13 @@ def test_a_picture_that_a_run_cannot_give_is_refused(kind, message, tmp_path):
     folder = train(Counter, out=tmp_path, **tiny("dqn"))
     with pytest.raises(SystemExit, match=message):
         plot.main((folder,), kind=kind, out=tmp_path / "picture.png")
+
+
+def test_a_legend_covers_no_curve_and_stays_in_the_picture(tmp_path):
+    runs = [{"env_kwargs": {"words": "long " * 40, "number": number}} for number in range(12)]
+    figure = plot.curves(logged(tmp_path, runs))
+    figure.draw_without_rendering()
+    legend, panel = figure.legends[0].get_window_extent(), figure.axes[0].get_window_extent()
+    assert legend.x0 >= 0 and legend.y0 >= 0 and legend.x1 <= figure.bbox.x1 and legend.y1 < panel.y0
+    assert panel.height > 3 * figure.dpi
+    assert len({(line.get_color(), line.get_linestyle()) for line in figure.axes[0].lines}) == 12

@@ -18,7 +18,8 @@ from particlerl.agents import load
 from particlerl.config import UsageError
 from particlerl.evaluate import evaluate
 from particlerl.learners import actor_critic
-from particlerl.runs import FORMAT, RunFolder
+from particlerl.run.folder import RunFolder
+from particlerl.run.formats import FORMAT
 from particlerl.train import main, train
 
 
@@ -33,7 +34,11 @@ def timeless(folder):
 
 
 def contents(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+    return {
+        file: file.read_bytes()
+        for file in folder.rglob("*")
+        if file.is_file() and file.name != ".particlerl-lock"
+    }
 
 
 def test_the_command_shows_progress_and_writes_a_run_folder(tmp_path, monkeypatch, capsys):
@@ -149,7 +154,7 @@ def test_bad_flags_are_named_and_leave_nothing_behind(flags, message, tmp_path, 
 
 
 def test_a_run_that_ends_within_its_warm_up_says_so(tmp_path, capsys):
-    train(Counter, out=tmp_path, **tiny("dqn") | {"warmup": 64})
+    train(Counter, out=tmp_path, **tiny("dqn", warmup=64))
     assert "untrained" in capsys.readouterr().err
     train(Counter, out=tmp_path, resume=True, steps=64, progress=False)
     assert not capsys.readouterr().err and "loss" in timeless(tmp_path)[-1]
@@ -225,9 +230,8 @@ def test_an_overlapped_update_that_is_not_finite_is_named_rather_than_the_next_a
 class Breaking(Counter):
     """From its tenth step on, `fault` changes the result."""
 
-    def __init__(self, fault):
+    def __init__(self):
         super().__init__(length=None)
-        self.fault = fault
 
     def step(self, action):
         result = super().step(action)
@@ -247,9 +251,11 @@ class Breaking(Counter):
     ],
 )
 def test_a_broken_environment_is_blamed_and_the_run_is_saved(fault, kind, message, tmp_path):
+    env = type("Broken", (Breaking,), {"fault": staticmethod(fault)})
     with pytest.raises(kind, match=f"after step 32, .*{message}.*The run is saved"):
-        train(lambda: Breaking(fault), out=tmp_path, **TINY)
-    train(Counter, out=tmp_path, resume=True, progress=False)
+        train(env, out=tmp_path, **TINY)
+    env.fault = staticmethod(lambda *result: result)  # it has been mended
+    train(env, out=tmp_path, resume=True, progress=False)
     assert [line["step"] for line in timeless(tmp_path)] == [16, 32, 48]
     assert checkpoint(tmp_path)["agent"]["network"]["value.updates"] == 3
 

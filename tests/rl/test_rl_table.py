@@ -8,21 +8,21 @@ from particlerl.evaluate import evaluate
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
     return importlib.import_module
 
 
-def test_a_job_is_trained_and_scored_once(bench, tmp_path, monkeypatch):
-    sweep = bench("sweep")
+def test_a_job_is_trained_and_scored_once(script, tmp_path, monkeypatch):
+    sweep = script("sweep")
     job = sweep.Job(tmp_path, TINY | {"episode_limit": 3}, episodes=2)
     assert list(sweep.scores([job], workers=1)) == [expected := evaluate(tmp_path, 2)["return_mean"]]
     monkeypatch.delattr(sweep, "evaluate")
     assert sweep.score(job) == expected
 
 
-def test_the_table_starts_with_pong_and_outlasts_an_interruption(bench, tmp_path, monkeypatch):
-    table1, order = bench("table1"), []
+def test_the_table_starts_with_pong_and_outlasts_an_interruption(script, tmp_path, monkeypatch):
+    table1, order = script("table1"), []
 
     def score(job):
         if len(order) == 5:
@@ -31,7 +31,7 @@ def test_the_table_starts_with_pong_and_outlasts_an_interruption(bench, tmp_path
         order.append((job.settings["env"], job.settings["agent"], job.settings["clip_rewards"]))
         return len(order)
 
-    monkeypatch.setattr(bench("sweep"), "score", score)
+    monkeypatch.setattr(script("sweep"), "score", score)
     with pytest.raises(KeyboardInterrupt):
         table1.main(tmp_path, games=("Bowling", "Pong"), seeds=(0, 1), clip_rewards=False)
     assert order[:3] == [

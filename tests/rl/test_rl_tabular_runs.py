@@ -3,18 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rl_tasks import TINY, tiny
+from rl_tasks import RENT, TINY, tiny
 
 from particlerl.agents import load
 from particlerl.config import UsageError
 from particlerl.evaluate import evaluate, play, record, trial
 from particlerl.plot import curves
-from particlerl.runs import RunFolder
+from particlerl.run.folder import RunFolder
 from particlerl.train import train
 
 EXACT = {"agent": "rnn", "belief": "particlerl.beliefs:ExactBelief"}
-RENT = """discount: 0.5  values: reward  states: 2  actions: 2  observations: 2
-T: * uniform  O: * identity  R: * : * : * : * 3"""
 
 
 def test_a_run_on_a_file_resumes_and_is_scored_from_another_directory(tmp_path, monkeypatch):
@@ -54,13 +52,13 @@ def test_a_run_keeps_its_model_when_the_file_changes_or_goes(tmp_path, copied):
     ("name", "discount"), [("Tiger", 0.95), ("TMaze", 0.98), ("HeavenHell", 0.99), ("RockSample", 0.95)]
 )
 def test_each_task_trains_with_its_own_discount(tmp_path, name, discount, settings):
-    run = train(f"particlerl/{name}-v0", out=tmp_path, episode_limit=5, **TINY | settings)
+    run = train(f"particlerl/{name}-v0", out=tmp_path, episode_limit=5, **tiny(**settings))
     assert RunFolder(run).read_config().discount == discount
     assert evaluate(run, 2)["episodes"] == 2
 
 
 def test_the_exact_belief_follows_the_tiger_and_forgets_it_at_a_reset(tmp_path):
-    agent = load(train("particlerl/Tiger-v0", out=tmp_path, episode_limit=6, **TINY | EXACT))
+    agent = load(train("particlerl/Tiger-v0", out=tmp_path, episode_limit=6, **tiny(**EXACT)))
     lead = np.zeros(50)  # of the growls on the left
     with trial(agent, 50, 0) as stream:
         for moment in islice(play(agent, stream), 15):
@@ -73,4 +71,13 @@ def test_the_exact_belief_follows_the_tiger_and_forgets_it_at_a_reset(tmp_path):
 
 def test_the_exact_belief_refuses_a_task_without_a_model(tmp_path):
     with pytest.raises(UsageError, match="needs the task's model"):
-        train(out=tmp_path, **TINY | EXACT)
+        train(out=tmp_path, **tiny(**EXACT))
+
+
+def test_files_are_labelled_by_their_names_and_versions(tmp_path):
+    folders = []
+    for number, (name, reward) in enumerate([("a", 3), ("a", 3), ("b", 3), ("b", 4)]):
+        (file := tmp_path / f"{name}.pomdp").write_text(RENT.replace("* 3", f"* {reward}"))
+        folders.append(train(file, out=tmp_path / str(number), **tiny("dbqn", seed=number)))
+    first, *others = (line.get_label() for line in curves(folders).axes[0].lines)
+    assert first == "dbqn, env=a.pomdp (2 seeds)" and [x[:19] for x in others] == ["dbqn, env=b.pomdp ("] * 2

@@ -1,0 +1,1 @@
+"""Layers, encoders and decoders: what beliefs and learners both build on."""

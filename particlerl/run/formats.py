@@ -1,0 +1,78 @@
+"""Run folders of earlier formats, brought up to the present one as they are read.
+
+A setting that an older run lacks takes its default, and needs nothing here. Any other change to the meaning
+of `config.json` or the keys of a checkpoint raises `FORMAT`, and adds its step.
+"""
+
+import math
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from particlerl.config import UsageError
+from particlerl.envs.cassandra import read_pomdp
+from particlerl.envs.finite import horizon
+from particlerl.spaces import plain_key
+
+FORMAT = 3
+
+# Up to format 2, these took any value by its truth.
+_SWITCHES = (
+    *("flicker_rewards", "clip_rewards", "normalize_observations", "normalize_returns", "reward_in_filter"),
+    *("prior_in_weights", "batch_norm", "joint_optimization", "anneal", "overlap", "cuda_graphs"),
+)
+
+
+def version(saved: Any, file: Path) -> int:
+    if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
+        raise UsageError(f"{file} was not written by particlerl")
+    if saved["format"] > FORMAT:
+        raise UsageError(
+            f"{file} has format {saved['format']}, and this version reads up to {FORMAT}: upgrade"
+        )
+    return saved["format"]
+
+
+def upgrade_settings(saved: dict[str, Any], model: Path | None) -> None:
+    """From format 1 or 2. `model` is the run's `.pomdp` file, whose episodes took at most 2,000 steps."""
+    saved.update({name: bool(saved[name]) for name in _SWITCHES if name in saved})
+    if model and saved.get("episode_limit") is None and 2000 < horizon(read_pomdp(model).discount) < math.inf:
+        saved["episode_limit"] = 2000
+
+
+def upgrade_checkpoint(saved: dict[str, Any]) -> None:
+    """From format 1 or 2. The agent goes on acting as it learned to: without masks, and in its own units."""
+    spaces, learner = saved["agent"]["spaces"], saved["learner"]
+    spaces["maskable"] = saved["agent"]["normalizers"]["masked"] = False
+    for part in spaces["observation"]:
+        part["path"] = tuple(map(plain_key, part["path"]))
+    if (action := spaces["action"])["kind"] == "real":
+        bounded = np.isfinite([action["low"], action["high"]]).all(0)
+        action["start"] = tuple(np.where(bounded, action["low"], -1).tolist())
+        action["stop"] = tuple(np.where(bounded, action["high"], 1).tolist())
+    for old in {"descent", "model_descent"} & learner.keys():
+        learner[old.replace("descent", "optimizer")] = learner.pop(old)
+    for owner in learner, learner.get("optimizer", {}), learner.get("model_optimizer", {}):
+        for state in (x for optimizer in owner.get("optimizers", ()) for x in optimizer["state"].values()):
+            if "square_avg" in state:  # RMSprop kept no count
+                state.setdefault("step", torch.zeros((), dtype=torch.float32))
+
+
+def key_types(file: IO[bytes]) -> list[Any]:
+    """What `torch.load` needs for the keys of a Dict space, which formats 1 and 2 saved as they were.
+
+    An enum's member is read as its value, so its module is never imported.
+    """
+    file.seek(0)
+    scalar = np.str_().__reduce__()[0]
+    foreign = [
+        x for x in torch.serialization.get_unsafe_globals_in_checkpoint(file) if not x.startswith("numpy.")
+    ]
+    numpy = [scalar, np.dtype, *(type(np.dtype(kind)) for kind in ("U", "i4", "i8"))]
+    return [*numpy, *((_itself, name) for name in foreign)]
+
+
+def _itself(value: Any) -> Any:
+    return value
