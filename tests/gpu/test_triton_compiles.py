@@ -145,3 +145,16 @@ def test_normal(compiled, tmp_path, shape, launches):
 def test_proposal(compiled, tmp_path):
     differentiate(prl.sample_proposal(*[empty(16, 15, 256, grad=True) for _ in range(4)]))
     check(compiled, 2, tmp_path, wide_loads=True)
+
+
+def test_densities_of_changing_shapes_compile_few_kernels(compiled):
+    for size in range(2, 200):
+        prl.normal_log_prob(empty(4, 1, size), empty(4, 250 - size, size), empty(size), event_dims=1)
+    assert len({kernel.hash for kernel in compiled}) <= 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_samplers(compiled, tmp_path, dtype):
+    parameter = empty(1 if dtype is torch.float32 else 2**31 + 5, dtype=dtype)
+    prl.binomial(5, parameter), prl.poisson(parameter), prl.gamma(parameter)
+    check(compiled, 3, tmp_path)

@@ -11,6 +11,7 @@ from particlerl.ops.backends.pointers import plain
 from particlerl.ops.backends.triton import (  # noqa: F401
     density,
     density_backward,
+    gamma_backward,
     gather_,
     gather_backward,
     moment,

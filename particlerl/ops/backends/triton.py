@@ -18,7 +18,7 @@ from particlerl.kernels.launch import INTERPRETED, probe  # noqa: F401
 from particlerl.kernels.weights import Arrays
 from particlerl.ops import outputs
 from particlerl.ops.backends.pointers import parts, plain, readable, repeated
-from particlerl.ops.backends.reference import moment, moment_backward  # noqa: F401
+from particlerl.ops.backends.reference import gamma_backward, moment, moment_backward  # noqa: F401
 from particlerl.ops.methods import check_gpu_row
 
 
