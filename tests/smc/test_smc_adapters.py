@@ -119,3 +119,23 @@ def test_inside_pyro():
     filtered = particle_filter.get_empirical()["x"]
     assert abs(filtered.mean - mean[-1]) < 0.02
     assert abs(filtered.variance - covariance[-1, -1]) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_residual_keeps_whole_expected_counts(dtype):
+    rng = np.random.default_rng(0)
+    for counts in [np.array([3, 3, 1, 1]), np.ones(49, int), *rng.integers(0, 9, (100, 30))]:
+        weights = (counts / counts.sum()).astype(dtype)
+        assert (
+            np.bincount(our_particles.residual(weights, counts.sum()), minlength=len(counts)) == counts
+        ).all()
+    for _ in range(50):
+        assert (np.bincount(our_particles.residual([6, 6, 1, 3], 8), minlength=4)[:2] == 3).all()
+    assert our_particles.residual([1e308, 1e308]).tolist() == [0, 1]
+    assert [len(our_particles.residual([1, 1, 1], size)) for size in (0, 1)] == [0, 1]
+
+
+@pytest.mark.parametrize("weights", [[-1.0, -2.0], [-1, 5], [-1e-9, 1, 1], [0, 0], [1, np.nan], [1, np.inf]])
+def test_residual_names_bad_weights(weights):
+    with pytest.raises(ValueError, match="W must"):
+        our_particles.residual(weights)
