@@ -53,6 +53,10 @@ def _records_gradient(args: Sequence[Any]) -> bool:
     return False
 
 
+def _shapes(tensors: Sequence[Tensor | None]) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors if tensor is not None]
+
+
 class Gradient(NamedTuple):
     """How to differentiate an op."""
 
@@ -160,6 +164,7 @@ class Op:
         def forward(ctx: Any, *args: Any) -> Tensors:
             results = tuple(self._run(*args))
             setup_context(ctx, args, results)
+            ctx.shapes = _shapes(ctx.to_save or ())
             return results
 
         def differentiate(ctx: Any, saved: Sequence[Any], grads: Sequence[Any]) -> tuple[Any, ...]:
@@ -169,7 +174,10 @@ class Op:
                 return tuple(gradient.backward(ctx, saved, grads))
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-            return differentiate(ctx, ctx.saved_tensors, grads)
+            saved = ctx.saved_tensors
+            if _shapes(saved) != ctx.shapes:  # autograd does not notice an assignment to `.data`
+                raise RuntimeError(f"a tensor that {self.name} saved for its gradient has changed its shape")
+            return differentiate(ctx, saved, grads)
 
         def backward_after_transform(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             # `torch.func.vjp` runs backward after its level has ended, on wrappers that have no storage.

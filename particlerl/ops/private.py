@@ -44,6 +44,9 @@ standard_gamma_grad = torch._standard_gamma_grad
 sequence_number = torch.autograd._get_sequence_nr
 """Grows with each node that autograd records in this thread."""
 
+is_lazy_zero = Tensor._is_zerotensor
+"""Whether a tensor is one of the gradients of zeros that have no memory."""
+
 empty_on_cpu = _empty_strided_cpu
 """`torch.empty_strided(shape, strides, dtype=dtype)`, less the dispatcher."""
 

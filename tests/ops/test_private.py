@@ -123,3 +123,11 @@ def test_a_hook_can_run_its_node_again():
 def test_validates(default):
     torch.distributions.Distribution.set_default_validate_args(default)
     assert private.validates() is default
+
+
+def test_is_lazy_zero():
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(private.is_lazy_zero(grad)))
+    x.sgn().sum().backward()
+    assert seen == [True]
+    assert not private.is_lazy_zero(torch.zeros(2))

@@ -7,11 +7,33 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from particlerl.ops.private import is_lazy_zero
+
+_LOWEST_USUAL_ADDRESS = 2**40
+
+
+def check_memory(tensor: Tensor) -> bool:
+    """Raises for a tensor whose elements are nowhere. Returns False for torch's lazy zeros, which need none.
+
+    With no memory, the address is just the offset into the storage. So only a low address is looked into.
+    """
+    address = tensor.data_ptr()
+    if address >= _LOWEST_USUAL_ADDRESS or address > tensor.storage_offset() * tensor.itemsize:
+        return True
+    if is_lazy_zero(tensor):
+        return False
+    if tensor.numel() and not tensor.is_meta:
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} has no memory: its storage was freed, or it was kept "
+            "from inside torch.func.functionalize"
+        )
+    return True
+
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Contiguous, of `dtype`, and with memory that means what it says. Keep it alive while a kernel runs."""
-    # Torch negates and conjugates lazily, and some gradients are zeros with no memory.
-    lazy = tensor.is_neg() or tensor.is_conj() or not tensor.data_ptr()
+    lazy = tensor.data_ptr() < _LOWEST_USUAL_ADDRESS and not check_memory(tensor)
+    lazy = lazy or tensor.is_neg() or tensor.is_conj()  # torch negates and conjugates lazily too
     if tensor.dtype is dtype and tensor.is_contiguous() and not lazy:
         return tensor
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
@@ -24,13 +46,14 @@ def plain(tensor: Tensor) -> Tensor:
 
 def readable(operands: Iterable[Tensor]) -> tuple[Tensor, ...]:
     """For the densities, which take any strides, but not torch's lazy negations and zeros."""
-    return tuple([plain(x) if x.is_neg() or not x.data_ptr() else x for x in operands])
+    return tuple([plain(x) if not check_memory(x) or x.is_neg() else x for x in operands])
 
 
 def repeated(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
     """The dense tensor less the last axes along which it is expanded, and how many elements those hold."""
     if tensor.is_contiguous():
         return dense(tensor, dtype), 1
+    check_memory(tensor)
     shape, strides, axis, run = tensor.shape, tensor.stride(), tensor.ndim, 1
     while axis and (strides[axis - 1] == 0 or shape[axis - 1] == 1):
         axis -= 1
