@@ -12,7 +12,13 @@ from particlerl.ops.offspring import gather_, keep_survivors, offspring
 from particlerl.ops.paths import trace_paths
 from particlerl.ops.resample import resample
 from particlerl.ops.sample import binomial, gamma, poisson
-from particlerl.ops.statistics import weighted_mean, weighted_quantile, weighted_variance
+from particlerl.ops.statistics import (
+    weighted_circular_mean,
+    weighted_covariance,
+    weighted_mean,
+    weighted_quantile,
+    weighted_variance,
+)
 from particlerl.ops.step import Step, step
 from particlerl.ops.transport import Transported, transport
 
@@ -42,6 +48,8 @@ __all__ = [
     "trace_paths",
     "transport",
     "use_backend",
+    "weighted_circular_mean",
+    "weighted_covariance",
     "weighted_mean",
     "weighted_quantile",
     "weighted_variance",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from particlerl.ops.caches import cache_tensors, is_cache, with_tensors
 from particlerl.ops.private import pytree
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -142,7 +143,7 @@ def check_particles(
 ) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
     """Requires leaves of shape `[*batch, count, *event]` on `other`'s device; None is any common count.
 
-    Returns the tensor leaves, and a function that puts new leaves in their places.
+    Returns the tensors that `tensor_leaves` finds, and a function that puts new leaves in their places.
     """
     axis, on_cpu = len(batch), other.is_cpu
     if isinstance(particles, Tensor) and on_cpu and particles.is_cpu:  # a small op would notice the rest
@@ -154,11 +155,9 @@ def check_particles(
     nodes, unflatten = flatten(particles)
     leaves = []
     leading: tuple[Any, ...] | None = None if count is None else (*batch, count)
-    for index, leaf in enumerate(nodes):
-        if not isinstance(leaf, Tensor):
-            if leaf is None:
-                continue
-            raise TypeError(f"{leaf_name(particles, index)} must be a tensor, not {type(leaf).__name__}")
+    only_tensors = all([isinstance(node, Tensor) for node in nodes])
+    size = other.shape[-1] if count is None else count
+    for index, leaf in enumerate(nodes) if only_tensors else tensor_leaves(particles, nodes, batch, size):
         shape = tuple(leaf.shape)
         if leading is None:
             leading = (*batch, shape[axis] if len(shape) > axis else "K")
@@ -170,9 +169,48 @@ def check_particles(
         if not (on_cpu and leaf.is_cpu) and leaf.device != other.device:
             check_device(leaf_name(particles, index), leaf, other_name, other)
         leaves.append(leaf)
-    if len(leaves) == len(nodes):
-        return leaves, unflatten
-    return leaves, lambda new_leaves: unflatten(spread(new_leaves, nodes))
+
+    def rebuild(new_leaves: Sequence[Tensor]) -> Any:
+        rest = iter(new_leaves)
+        return unflatten(
+            [
+                next(rest) if isinstance(x, Tensor) else with_tensors(x, batch, rest) if is_cache(x) else x
+                for x in nodes
+            ]
+        )
+
+    return leaves, unflatten if only_tensors else rebuild
+
+
+def tensor_leaves(
+    particles: Any, nodes: Sequence[Any], batch: tuple[int, ...], size: int
+) -> list[tuple[int, Tensor]]:
+    """The tensors among the `nodes` of `particles` and in their caches, each with the index of its node.
+
+    None and strings are shared by all particles. A list of strings as long as there are particles or
+    ancestors is refused, since it would silently stay in its old order.
+    """
+    leaves = []
+    for index, node in enumerate(nodes):
+        if isinstance(node, Tensor):
+            leaves.append((index, node))
+        elif is_cache(node):
+            leaves += [(index, tensor) for tensor in cache_tensors(node, batch)]
+        elif node is not None and not isinstance(node, str):
+            raise TypeError(f"{leaf_name(particles, index)} must be a tensor, not {type(node).__name__}")
+    if any([isinstance(node, str) for node in nodes]):
+        sizes = {size, *[leaf.shape[len(batch)] for _, leaf in leaves if leaf.ndim > len(batch)]}
+        for path, node in pytree.tree_flatten_with_path(particles, _is_texts)[0]:
+            if _is_texts(node) and len(node) in sizes:
+                raise TypeError(
+                    f"particles{pytree.keystr(path)} holds a string for each particle, but strings "
+                    "pass through unchanged: leave them out, and take [texts[i] for i in ancestors.tolist()]"
+                )
+    return leaves
+
+
+def _is_texts(node: Any) -> bool:
+    return type(node) in (list, tuple) and len(node) > 1 and all([isinstance(item, str) for item in node])
 
 
 def spread(values: Sequence[Tensor], places: Sequence[Any]) -> list[Tensor | None]:

@@ -14,8 +14,9 @@ Particles = TypeVar("Particles")
 def gather(particles: Particles, ancestors: Tensor) -> Particles:
     """result[..., j, :] = particles[..., ancestors[..., j], :].
 
-    `particles` is a tensor `[..., K, *event]` of any dtype, or a pytree of them in which None passes
-    through. `ancestors` is int64 `[..., M]`, in any order. The gradient is summed in a fixed order.
+    `particles` is a tensor `[..., K, *event]` of any dtype, or a pytree of them in which None and strings
+    pass through. A `transformers` cache, with a sequence for each particle of each row, gives a new cache.
+    `ancestors` is int64 `[..., M]`, in any order. The gradient is summed in a fixed order.
     """
     shape = tuple(check_ancestors("ancestors", ancestors))
     leaves, rebuild = check_particles(particles, shape[:-1], None, "ancestors", ancestors)

@@ -2,13 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from particlerl.ops.backends import choose, reference
-from particlerl.ops.checks import check_ancestors, check_count, check_device, flatten, leaf_name
+from particlerl.ops.backends.pointers import check_memory
+from particlerl.ops.checks import (
+    check_ancestors,
+    check_count,
+    check_device,
+    flatten,
+    leaf_name,
+    tensor_leaves,
+)
 from particlerl.ops.dispatch import is_plain
 from particlerl.ops.gather import Particles, gather
 from particlerl.ops.private import base_of
@@ -47,11 +54,11 @@ def gather_(particles: Particles, ancestors: Tensor, *, dim: int | None = None) 
     before anything is written. `dim` is the particle axis of every leaf, with the batch axes directly before
     it: `dim=2` suits a cache `[layers, B, K, ...]` and ancestors `[B, K]`. By default the batch axes lead.
 
-    A leaf that records a gradient is written by indexing, which on a GPU waits for the device.
+    On a GPU, a leaf that records a gradient is copied whole, since finding those slots would mean a wait.
     """
     shape = check_ancestors("ancestors", ancestors)
     dim = len(shape) - 1 if dim is None else check_count("dim", dim, -64)
-    leaves = [(index, leaf) for index, leaf in enumerate(flatten(particles)[0]) if leaf is not None]
+    leaves = tensor_leaves(particles, flatten(particles)[0], shape[:-1], shape[-1])
     views = [_particles_first(leaf, ancestors, dim, partial(leaf_name, particles, i)) for i, leaf in leaves]
     require(
         gather(ancestors, ancestors) == ancestors,
@@ -60,17 +67,20 @@ def gather_(particles: Particles, ancestors: Tensor, *, dim: int | None = None) 
     for view in views:
         lazy = not is_plain((ancestors, view)) or view.is_neg() or view.is_conj()
         if lazy or (view.requires_grad and torch.is_grad_enabled()):
-            reference.gather_(ancestors, view)
+            if view.is_cpu:
+                reference.gather_(ancestors, view)
+            else:
+                view.copy_(gather(view, ancestors))
         elif view.numel():
             choose("gather_", view).gather_(ancestors, view)
             torch.autograd.graph.increment_version(view)
     return particles
 
 
-def _particles_first(leaf: Any, ancestors: Tensor, dim: int, name: Callable[[], str]) -> Tensor:
+def _particles_first(leaf: Tensor, ancestors: Tensor, dim: int, name: Callable[[], str]) -> Tensor:
     """A view `[..., K, *rest]` of a leaf that can be written to."""
-    if not isinstance(leaf, Tensor):
-        raise TypeError(f"{name()} must be a tensor, not {type(leaf).__name__}")
+    if is_plain((leaf,)):
+        check_memory(leaf)
     if leaf.device != ancestors.device:
         check_device(name(), leaf, "ancestors", ancestors)
     stop = (dim if dim >= 0 else dim + leaf.ndim) + 1

@@ -42,5 +42,7 @@ def trace_paths(particles: Any, ancestors: Tensor | Sequence[Tensor]) -> Any:
 
 
 def stack_steps(steps: Sequence[Any]) -> Any:
-    """Stacks like pytrees along a new first axis. None passes through."""
-    return pytree.tree_map(lambda *leaves: None if leaves[0] is None else torch.stack(leaves), *steps)
+    """Stacks like pytrees along a new first axis. None and strings are taken from the last."""
+    return pytree.tree_map(
+        lambda *x: x[-1] if x[0] is None or isinstance(x[0], str) else torch.stack(x), *steps
+    )

@@ -1,20 +1,24 @@
 """Summaries of weighted particles.
 
-Each takes particles `[..., K, *event]`, or a pytree of them, and unnormalised log-weights `[..., K]`, and
-treats every element of the event by itself. A dead particle counts for nothing even if its value is NaN. A
-row with NaN, +inf or no mass gives NaN. Results are float32, or float64 if an argument is.
+Each takes particles `[..., K, *event]`, or a pytree of them, and unnormalised log-weights `[..., K]`. All but
+the covariance treat every element of the event by itself. A dead particle counts for nothing even if its
+value is NaN. A row with NaN, +inf or no mass gives NaN. Results are float32, or float64 if an argument is.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from particlerl.ops.checks import FLOATS, check_log_weights, check_particles
+from particlerl.ops.backends.pointers import check_memory
+from particlerl.ops.caches import is_cache
+from particlerl.ops.checks import FLOATS, check_log_weights, check_particles, flatten
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors, is_plain
 from particlerl.ops.gather import gather
+from particlerl.ops.normalize import normalize
 from particlerl.ops.outputs import compute_dtype
 from particlerl.ops.require import require
 from particlerl.ops.resample import resample
@@ -30,6 +34,51 @@ def weighted_variance(particles: Any, log_weights: Tensor) -> Any:
     return _each_leaf(lambda values: _moment(log_weights, values, True)[1], particles, log_weights)
 
 
+def weighted_covariance(particles: Any, log_weights: Tensor) -> Any:
+    """Σ W_k (x_k - mean) (x_k - mean)ᵀ, `[..., *event, *event]`, for each leaf. Differentiable in both.
+
+    The sum is torch's matrix product, whose last bits may depend on the number of threads.
+    """
+
+    def covariance(values: Tensor) -> Tensor:
+        axis, event = log_weights.ndim - 1, values.shape[log_weights.ndim :]
+        flat = values.to(compute_dtype(values, log_weights)).reshape(*log_weights.shape, math.prod(event))
+        normalized, log_sum, _ = normalize(log_weights.to(flat.dtype))
+        good = log_sum.isfinite()[..., None, None]
+        roots = (0.5 * normalized[..., None]).where(good, -math.inf).exp()
+        scaled = roots * (flat - _moment(log_weights, flat, False)[0].unsqueeze(axis)).where(roots > 0, 0)
+        device = flat.device.type
+        with (
+            torch.autocast(device, enabled=False)
+            if torch.amp.is_autocast_available(device)
+            else nullcontext()
+        ):
+            products = scaled.mT @ scaled
+        return products.where(good, math.nan).reshape((*log_weights.shape[:-1], *event, *event))
+
+    return _each_leaf(covariance, particles, log_weights)
+
+
+def weighted_circular_mean(particles: Any, log_weights: Tensor, *, period: float = math.tau) -> Any:
+    """The direction of Σ W_k exp(2πi x_k / `period`), `[..., *event]`, within half a period of 0.
+
+    `period` is 360 for degrees and 24 for hours. Differentiable in both arguments. Where the directions
+    cancel the mean is arbitrary.
+    """
+    if not 0 < period < math.inf:
+        raise ValueError(f"period must be positive and finite, not {period}")
+
+    def mean(values: Tensor) -> Tensor:
+        live = (log_weights > -math.inf)[(..., *[None] * (values.ndim - log_weights.ndim))]
+        angles = values.to(compute_dtype(values, log_weights)).where(live, 0)
+        if period != math.tau:  # whole turns go first, since that is exact and scaling them is not
+            angles = angles.fmod(period) * (math.tau / period)
+        sine, cosine = (_moment(log_weights, part, False)[0] for part in (angles.sin(), angles.cos()))
+        return sine.atan2(cosine) * (period / math.tau)
+
+    return _each_leaf(mean, particles, log_weights)
+
+
 def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[float] | Tensor) -> Any:
     """The smallest live particle whose cumulative weight reaches `q`, with no interpolation.
 
@@ -37,7 +86,7 @@ def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[f
     """
     axis = len(check_log_weights(log_weights)) - 1
     probes, many = _probes(q)
-    probes = probes.to(log_weights.device)
+    probes = _send(probes, log_weights.device)
 
     def quantile(values: Tensor) -> Tensor:
         values = values.to(compute_dtype(values, log_weights)).movedim(axis, -1)
@@ -60,7 +109,7 @@ def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[f
 
 def _descending(values: Tensor) -> Tensor:
     """The order along the last axis. NumPy sorts with vector instructions, several times as fast as torch."""
-    if values.is_cpu and is_plain((values,)):
+    if values.is_cpu and is_plain((values,)) and check_memory(values):
         return torch.from_numpy(values.neg().numpy().argsort())
     return values.argsort(descending=True)
 
@@ -81,9 +130,18 @@ def _probes(q: Any) -> tuple[Tensor, bool]:
     return ((1 - levels.flatten()) * (1 + 2**-40)).clamp(max=1 - 2**-53), levels.ndim == 1
 
 
+def _send(probes: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host would wait for the device, and could not be captured. Filling does neither."""
+    if probes.device == device or not (probes.is_cpu and len(probes) and is_plain((probes,))):
+        return probes.to(device)
+    return torch.cat([probes.new_full((1,), probe, device=device) for probe in probes.tolist()])
+
+
 def _each_leaf(summary: Callable[[Tensor], Tensor], particles: Any, log_weights: Tensor) -> Any:
     shape = check_log_weights(log_weights)
     leaves, rebuild = check_particles(particles, shape[:-1], shape[-1], "log_weights", log_weights)
+    if not isinstance(particles, Tensor) and any([is_cache(node) for node in flatten(particles)[0]]):
+        raise TypeError("particles must not hold a cache, which has no statistics")
     if any([leaf.is_complex() for leaf in leaves]):
         raise TypeError("particles must be real: use torch.view_as_real")
     return rebuild([summary(x if x.dtype in FLOATS else x.to(compute_dtype(log_weights))) for x in leaves])

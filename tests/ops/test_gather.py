@@ -119,3 +119,42 @@ def test_a_wrong_index_fails(on, index, width):
 def test_bad_arguments_are_named(particles, ancestors, message):
     with pytest.raises((TypeError, ValueError), match=message):
         prl.gather(particles, ancestors)
+
+
+class Cache:
+    """Shaped like a cache of `transformers`, or one of its layers."""
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def reorder_cache(self, _):
+        raise AssertionError("it would write to its input")
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_caches_are_gathered_and_strings_pass_through(backend, batch):
+    (keys,) = leaves(backend(torch.randn(*batch, 4, 2, 3)))
+    layers = [Cache(keys=keys.flatten(0, len(batch)), length=backend(torch.tensor([3]))), Cache(keys=None)]
+    state = {"cache": Cache(layers=layers, window=7, kind=Cache), "prompt": "Once", "tags": ("a", "b")}
+    ancestors = backend(torch.randint(4, (*batch, 6)))
+    out = prl.step(state, backend(torch.randn(*batch, 4)), num_samples=3)
+    for new, picks in (prl.gather(state, ancestors), ancestors), (out.particles, out.ancestors):
+        assert (new["prompt"], new["tags"], new["cache"].window) == ("Once", ("a", "b"), 7)
+        layer, expected = new["cache"].layers[0], take(keys, picks).flatten(0, len(batch))
+        assert layer.keys.equal(expected)
+        close(*gradients([layer.keys], [keys]), *gradients([expected], [keys]))
+        layer.length += 1
+    assert (layers[0].length, layers[0].keys.numel()) == (3, keys.numel())
+    cache = Cache(keys=keys.detach().flatten(0, len(batch)).clone())
+    prl.gather_((cache, "Once"), ancestors.new_zeros(*batch, 4))
+    assert cache.keys.equal(keys[..., :1, :, :].expand_as(keys).flatten(0, len(batch)))
+
+
+def test_what_would_not_follow_its_particle_is_refused():
+    x, ancestors = torch.zeros(3, 2), torch.tensor([0, 0])
+    with pytest.raises(TypeError, match=r"particles\['text'\] holds a string for each particle"):
+        prl.gather({"x": x, "text": ["a", "b", "c"]}, ancestors)
+    with pytest.raises(ValueError, match=r"particles\[1\] must have shape \[3, ...\], not \[2, 3\]"):
+        prl.gather((x, Cache(keys=x.T)), ancestors)
+    with pytest.raises(TypeError, match="cache"):
+        prl.weighted_mean(Cache(keys=x), x[:, 0])

@@ -89,7 +89,7 @@ def test_gradients_flow_through_an_in_place_gather():
         (r"particles\[0\]", None, torch.tensor([0, 0]), None),
         (r"particles\[0\].*dim 1", None, torch.tensor([0, 0, 2]), 1),
         (r"particles\[0\].*dim -3", None, torch.tensor([0, 0, 2]), -3),
-        (r"particles\[1\]", "text", torch.tensor([0, 0, 2]), None),
+        (r"particles\[1\]", 3, torch.tensor([0, 0, 2]), None),
         (r"particles\[1\] is a leaf", torch.zeros(3, requires_grad=True), torch.tensor([0, 0, 2]), None),
         (r"particles\[1\] is expanded", torch.zeros(3, 1).expand(3, 2), torch.tensor([0, 0, 2]), None),
     ],
@@ -99,3 +99,9 @@ def test_bad_arguments_are_refused_before_anything_is_written(match, other, ance
     with pytest.raises((TypeError, ValueError), match=match):
         prl.gather_((x, other), ancestors, dim=dim)
     assert x.tolist() == [0, 1, 2]
+
+
+def test_a_leaf_that_records_a_gradient_is_not_read_back_from_a_device():
+    x = torch.empty(2, 5, 3, device="meta", requires_grad=True)
+    prl.gather_(x * 2, torch.empty(2, 5, dtype=torch.int64, device="meta")).sum().backward()
+    assert x.grad.shape == x.shape

@@ -131,3 +131,50 @@ def test_moments_overflow_only_if_their_value_does(on, event, dtype):
     assert moment(prl.weighted_mean, [-0.75 * most, 0.75 * most], [0, -23]) == pytest.approx(
         expected, rel=1e-5
     )
+
+
+@pytest.mark.parametrize("event", [(), (3,), (2, 2)])
+def test_covariance_matches_numpy(backend, event):
+    log_w, x = log_weights("half_dead", 2, 40), 1000 + torch.randn(2, 40, *event)
+    inputs = leaves(backend(x.masked_fill(log_w.isinf()[(..., *[None] * len(event))], NAN)), backend(log_w))
+    with torch.autocast(backend.device, torch.bfloat16):
+        actual = prl.weighted_covariance({"x": inputs[0]}, inputs[1])["x"]
+    rows = zip(x.double().reshape(2, 40, -1), weights(log_w), strict=True)
+    close(actual, np.reshape([np.cov(row.T, aweights=w, bias=True) for row, w in rows], (2, *event, *event)))
+    assert all(grad.isfinite().all() for grad in gradients([actual], inputs))
+
+
+@pytest.mark.parametrize("period", [math.tau, 360])
+def test_the_circular_mean_wraps(backend, period):
+    x = torch.tensor([[0.95, 0.15, NAN], [0.4, -0.5, 1], [7.25, 0, 0]]) * period
+    inputs = leaves(backend(x), backend(torch.tensor([[0, 0, -INF], [2, 2, -INF], [0, -INF, -INF]])))
+    mean = prl.weighted_circular_mean(*inputs, period=period)
+    close(mean, [0.05 * period, 0.45 * period, 0.25 * period])
+    close(torch.autograd.grad(mean.sum(), inputs[0])[0], [[0.5, 0.5, 0], [0.5, 0.5, 0], [1, 0, 0]])
+    with pytest.raises(ValueError, match="period"):
+        prl.weighted_circular_mean(*inputs, period=0)
+
+
+@pytest.mark.parametrize("summary", [prl.weighted_covariance, prl.weighted_circular_mean])
+def test_gradients_and_bad_rows_of_the_composite_summaries(summary):
+    x, log_w = doubles(torch.randn(4, 5, 2), torch.randn(4, 5))
+    assert torch.autograd.gradcheck(summary, (x, log_w))
+    close(torch.vmap(summary)(x, log_w), summary(x, log_w))
+    result = summary(x, log_w + torch.tensor([[0], [-INF], [INF], [NAN]]))
+    assert result[1:].isnan().all()
+    close(result[0], summary(x[0], log_w[0]))
+
+
+def test_a_quantile_sends_nothing_from_the_host(monkeypatch):
+    """Meta tensors stand in for a device's: reading one back raises, and a copy to one is refused here."""
+    to = torch.Tensor.to
+
+    def on_one_device(tensor, *args, **kwargs):
+        result = to(tensor, *args, **kwargs)
+        assert result.device == tensor.device
+        return result
+
+    monkeypatch.setattr(torch.Tensor, "to", on_one_device)
+    x = torch.empty(3, 7, device="meta")
+    assert prl.weighted_quantile(x, x, 0.5).shape == (3,)
+    assert prl.weighted_quantile(x, x, torch.tensor([0.1, 0.9])).shape == (2, 3)
