@@ -90,7 +90,7 @@ def as_parameters(
     try:
         if shape is not None:
             return [x if x.shape == shape else x.expand(shape) for x in tensors]
-        if len(tensors) == 1 or all([x.shape == tensors[0].shape for x in tensors]):
+        if len(tensors) == 1 or (len(tensors) == 2 and tensors[0].shape == tensors[1].shape):
             return tensors
         return torch.broadcast_tensors(*tensors)
     except RuntimeError:

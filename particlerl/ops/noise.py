@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from particlerl.ops.backends import cpu, cpu_memory
+from particlerl.ops.backends import cpu, memory
 from particlerl.ops.checks import generator_option
 from particlerl.ops.dispatch import is_plain
 
@@ -32,7 +32,7 @@ def _outputs(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> tuple[Te
 
 
 def _fill(seed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    (draws,) = cpu_memory.allocate(_outputs, (seed, shape, dtype), *shape, dtype)
+    (draws,) = memory.allocate(_outputs, (seed, shape, dtype), *shape, dtype)
     cpu.kernels.noise(
         dtype is torch.float64, draws.numel(), seed.item(), draws.data_ptr(), torch.get_num_threads()
     )

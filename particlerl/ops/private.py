@@ -3,9 +3,11 @@
 A name belongs here only if torch has no public way to do the same, or that way would slow a real job by 5%.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
@@ -49,6 +51,12 @@ is_lazy_zero = Tensor._is_zerotensor
 
 empty_on_cpu = _empty_strided_cpu
 """`torch.empty_strided(shape, strides, dtype=dtype)`, less the dispatcher."""
+
+empty_on_gpu = _empty_strided_cuda
+"""The same on the current GPU."""
+
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+"""The address of a GPU's current stream, from its index. None if torch was built without CUDA."""
 
 
 def in_dual_level() -> bool:

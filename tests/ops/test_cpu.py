@@ -14,7 +14,7 @@ from oracles import INF, NAN, close, gradients, leaves, log_weights
 from torch.utils.data import DataLoader
 
 import particlerl as prl
-from particlerl.ops.backends import cpu_memory
+from particlerl.ops.backends import memory
 
 
 def python(code, **environment):
@@ -117,7 +117,7 @@ def test_recycled_memory_is_never_shared_with_a_live_result():
     "keep", [lambda x: x[5:], lambda x: x.untyped_storage(), torch.utils.dlpack.to_dlpack]
 )
 def test_memory_is_recycled_only_once_nothing_refers_to_it(keep, monkeypatch):
-    monkeypatch.setattr(cpu_memory, "_kept", {})
+    monkeypatch.setattr(memory, "_kept", {})
     result = prl.normalize(LARGE).log_weights
     address, kept = result.data_ptr(), keep(result)
     del result
@@ -129,7 +129,7 @@ def test_memory_is_recycled_only_once_nothing_refers_to_it(keep, monkeypatch):
 
 
 def test_remembered_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(cpu_memory, "MOST_KEPT", 3 * LARGE.nbytes)
+    monkeypatch.setattr(memory, "MOST_KEPT", 3 * LARGE.nbytes)
     storages = [weakref.ref(prl.normalize(LARGE[i:]).log_weights.untyped_storage()) for i in range(1, 7)]
     assert [storage() is not None for storage in storages] == [False] * 3 + [True] * 3
 

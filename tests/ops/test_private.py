@@ -131,3 +131,11 @@ def test_is_lazy_zero():
     x.sgn().sum().backward()
     assert seen == [True]
     assert not private.is_lazy_zero(torch.zeros(2))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_empty_on_gpu_and_raw_stream():
+    made = private.empty_on_gpu((2, 3), (3, 1), torch.int64)
+    assert (made.shape, made.stride(), made.dtype, made.is_cuda) == ((2, 3), (3, 1), torch.int64, True)
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.raw_stream(made.get_device()) == stream.cuda_stream

@@ -19,7 +19,7 @@ except ImportError as error:
     ) from error
 
 from particlerl.ops import layout, outputs
-from particlerl.ops.backends.cpu_memory import Maker, allocate, maker
+from particlerl.ops.backends.memory import Maker, allocate, maker
 from particlerl.ops.backends.pointers import addresses, dense, optional, parts, readable, repeated
 from particlerl.ops.backends.reference_sample import gamma_backward  # noqa: F401
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
@@ -312,7 +312,7 @@ def _plan(kind: str, backward: bool, option: int, operands: layout.Signature) ->
         for loop in loops
     ]
     plan = _cpu.DensityPlan(_KIND_CODES[kind], backward, dtype is _DOUBLE, arguments) if loops else None
-    return [maker(result) for result in results.values()], plan
+    return [maker(result, torch.device("cpu")) for result in results.values()], plan
 
 
 def _density(kind: str, backward: bool, option: int, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:

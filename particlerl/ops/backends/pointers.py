@@ -50,11 +50,16 @@ def readable(operands: Iterable[Tensor]) -> tuple[Tensor, ...]:
 
 
 def repeated(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
-    """The dense tensor less the last axes along which it is expanded, and how many elements those hold."""
+    """A tensor whose memory holds each run of equal elements once, and the length of a run.
+
+    The runs are the last axes, as far as the tensor is expanded along them.
+    """
     if tensor.is_contiguous():
         return dense(tensor, dtype), 1
-    check_memory(tensor)
-    shape, strides, axis, run = tensor.shape, tensor.stride(), tensor.ndim, 1
+    strides = tensor.stride()
+    if check_memory(tensor) and not any(strides) and tensor.dtype is dtype and not tensor.is_neg():
+        return tensor, tensor.numel()
+    shape, axis, run = tensor.shape, tensor.ndim, 1
     while axis and (strides[axis - 1] == 0 or shape[axis - 1] == 1):
         axis -= 1
         run *= shape[axis]

@@ -1,8 +1,9 @@
-"""Allocates the CPU kernels' results, which is most of the time of a small call and can be of a large one.
+"""Allocates the kernels' results, which is most of the time of a small call and can be of a large one.
 
-The C library hands large freed arrays back to the system, so a loop pays for fresh pages at every call, which
-costs several times the op. The storages of the latest large results are therefore remembered, and one that
-nothing else refers to any more holds a later result. They are torch's own, so a result is an ordinary tensor.
+On a CPU, the C library hands large freed arrays back to the system, so a loop pays for fresh pages at every
+call, which costs several times the op. The storages of the latest large results are therefore remembered, and
+one that nothing else refers to any more holds a later result. They are torch's own, so a result is an
+ordinary tensor.
 """
 
 import sys
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from particlerl import _cpu  # type: ignore[attr-defined]
-from particlerl.ops.private import empty_on_cpu, storage_users
+from particlerl.ops.cache import Cache
+from particlerl.ops.private import empty_on_cpu, empty_on_gpu, storage_users
 
 Maker = Callable[[], Tensor]
 
@@ -23,8 +25,7 @@ LARGE = 1 << 20
 MOST_KEPT = 256 << 20
 """Bytes in all the remembered storages together."""
 
-_MOST_KEYS = 4096
-_makers: dict[Hashable, list[Maker]] = {}
+_makers: Cache[list[Maker]] = Cache()
 _kept: dict[tuple[int, int], UntypedStorage] = {}  # by size and identity, the oldest first
 
 
@@ -66,20 +67,25 @@ def _large(shape: torch.Size, dtype: torch.dtype, size: int) -> Tensor:
     return empty_on_cpu((0,), (1,), dtype).set_(storage, 0, shape)
 
 
-def maker(like: Tensor) -> Maker:
-    """Makes unfilled tensors like a contiguous one."""
-    if like.nbytes >= LARGE:
-        return partial(_large, like.shape, like.dtype, like.nbytes)
-    return partial(empty_on_cpu, tuple(like.shape), like.stride(), like.dtype)
+def maker(like: Tensor, device: torch.device | None = None) -> Maker:
+    """Makes unfilled tensors like a contiguous one, on its device unless another is given."""
+    device, layout = device or like.device, (tuple(like.shape), like.stride(), like.dtype)
+    if device.type == "cpu":
+        large = like.nbytes >= LARGE
+        return (
+            partial(_large, like.shape, like.dtype, like.nbytes) if large else partial(empty_on_cpu, *layout)
+        )
+    if device.type == "cuda" and torch.cuda.device_count() == 1:
+        return partial(empty_on_gpu, *layout)
+    return partial(torch.empty, like.shape, dtype=like.dtype, device=device)
 
 
 def allocate(
     function: Callable[..., Sequence[Tensor]], args: Sequence[Any], *key: Hashable
 ) -> tuple[Tensor, ...]:
-    """`function(*args)`, for a function of `ops/outputs.py`. `key` determines the shapes and dtypes."""
-    makers = _makers.get((function, key))
-    if makers is None:
-        if len(_makers) >= _MOST_KEYS:
-            _makers.clear()
-        makers = _makers[function, key] = [maker(result) for result in function(*args)]
+    """`function(*args)`, for a function of `ops/outputs.py`.
+
+    `key` determines the shapes and dtypes, and the device unless that is the CPU.
+    """
+    makers = _makers.get((function, key)) or _makers.add((function, key), list(map(maker, function(*args))))
     return tuple(map(call, makers))
