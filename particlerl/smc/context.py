@@ -22,7 +22,7 @@ def can_read(tensor: Tensor) -> bool:
 
     That waits for a GPU. It is done only to record a gradient, for which the alternative is to move twice.
     """
-    if tracing() or transforms_active():
+    if is_compiling() or dispatch_modes() or transforms_active():
         return False
     return tensor.is_cpu or (
         tensor.is_cuda and torch.is_grad_enabled() and not torch.cuda.is_current_stream_capturing()
@@ -31,7 +31,7 @@ def can_read(tensor: Tensor) -> bool:
 
 def surely_finite(tensor: Tensor) -> bool:
     """Whether it holds neither NaN nor an infinity, and that can be read."""
-    return can_read(tensor) and math.isfinite(tensor.detach().sum())
+    return can_read(tensor) and math.isfinite((tensor.sum() if tensor.ndim else tensor).item())
 
 
 def surely_none(flags: Tensor) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from particlerl.ops.checks import check_count, generator_option
 from particlerl.ops.paths import stack_steps
@@ -120,14 +121,7 @@ class ParticleFilter:
         """The log-likelihood from `num_runs` independent runs, with its standard error and no gradient."""
         num_runs = check_count("num_runs", num_runs, 2)
         with torch.no_grad():
-            runs = torch.stack([self.run(observations).log_likelihood for _ in range(num_runs)], -1)
-        own = torch.eye(num_runs, dtype=torch.bool, device=runs.device)
-        without_each = runs[..., None, :].masked_fill(own, -math.inf).logsumexp(-1)
-        error = (
-            (without_each - without_each.mean(-1, keepdim=True)).square().mean(-1).mul(num_runs - 1).sqrt()
-        )
-        error = error.masked_fill((without_each == -math.inf).any(-1), math.inf)
-        return Estimate(runs.logsumexp(-1) - math.log(num_runs), error)
+            return average_runs(torch.stack([self.run(observations)[0] for _ in range(num_runs)], -1))
 
     def update(self, state: State | None, observation: Any) -> State:
         """The state after one more observation `[*batch, *event]`. The first call takes None.
@@ -153,7 +147,7 @@ class ParticleFilter:
 
     def _update(self, state: State | None, observation: Any) -> State:
         time, rules = 0 if state is None else state.time + 1, self.rules(observation)
-        since = None if tracing() else sequence_number()
+        since = 0 if tracing() else sequence_number()
         seen, threshold = self._see(rules, state, observation)
         parents = self._choose_parents(rules, time, state, seen, threshold)
         move = rules.propose(time, parents.particles, seen)
@@ -161,8 +155,10 @@ class ParticleFilter:
         # An auxiliary filter resamples only once it has seen the next observation.
         out = self._resample(x, parents.log_weights, increments, 0.0 if rules.auxiliary else threshold)
         evidence = _evidence(out, seen, move.log_guide)
-        if since is not None and not (rules.smooth and seen.gap is None and surely_finite(increments)):
-            _shield([evidence, x], since)
+        recorded = [result for result in (evidence, *tensors(x)) if result.requires_grad]
+        if recorded and can_read(evidence):  # noqa: SIM102
+            if not (rules.smooth and seen.gap is None and surely_finite(increments)):
+                shield(recorded, since)
         return _next_state(time, state, parents, seen, x, out, evidence)
 
     def _see(self, rules: Rules, state: State | None, observation: Any) -> tuple[Seen, float | Tensor]:
@@ -188,7 +184,7 @@ class ParticleFilter:
                 raise ValueError(
                     f"state has weights {list(state.log_weights.shape)}, but the filter {list(rules.shape)}"
                 )
-            rules.recording = time == 1 or state.log_likelihood.requires_grad
+            rules.recording = time == 1 or _learns(self.model, state)
             x = without_dead(state.particles, state.log_weights)
             parents = _Parents(x, state.log_weights, state.ancestors, None, state.log_likelihood)
         elif rules.early:
@@ -220,6 +216,16 @@ class ParticleFilter:
         )
 
 
+def _learns(model: Any, state: State) -> bool:
+    """Whether a gradient is being recorded, or the model holds a parameter that may come into play later."""
+    if state.log_likelihood.requires_grad or any([x.requires_grad for x in tensors(state.particles)]):
+        return True
+    if is_compiling() or not torch.is_grad_enabled():
+        return False
+    held = model.parameters() if isinstance(model, nn.Module) else getattr(model, "__dict__", {}).values()
+    return any(isinstance(x, Tensor) and x.requires_grad for x in held)
+
+
 def _evidence(out: Step, seen: Seen, log_guide: Tensor | None) -> Tensor:
     """The step's share of the log-likelihood, with the gradient that is due to it."""
     evidence = out.log_evidence
@@ -227,12 +233,6 @@ def _evidence(out: Step, seen: Seen, log_guide: Tensor | None) -> Tensor:
         # Without an observation it is the mean score of the draws, which is pure noise.
         evidence = evidence.detach().where(seen.gap.blind[..., 0], evidence)
     return evidence if log_guide is None else evidence + guide_objective(log_guide, out.filtered_log_weights)
-
-
-def _shield(results: Any, since: int) -> None:
-    recorded = [result for result in tensors(results) if result.requires_grad]
-    if recorded and can_read(recorded[0]):
-        shield(recorded, since)
 
 
 def _next_state(
@@ -262,6 +262,16 @@ def _next_state(
         heaviest(gap.hide(x, gap.blind), out.filtered_log_weights) if gap is not None and anchored else None,
         died_at,
     )
+
+
+def average_runs(runs: Tensor) -> Estimate:
+    """From the log-likelihoods of independent runs, along the last axis."""
+    count = runs.shape[-1]
+    own = torch.eye(count, dtype=torch.bool, device=runs.device)
+    without_each = runs[..., None, :].masked_fill(own, -math.inf).logsumexp(-1)
+    error = ((without_each - without_each.mean(-1, keepdim=True)).square().mean(-1) * (count - 1)).sqrt()
+    error = error.masked_fill((without_each == -math.inf).any(-1), math.inf)
+    return Estimate(runs.logsumexp(-1) - math.log(count), error)
 
 
 def check_batch_shape(batch_shape: Any) -> tuple[int, ...]:

@@ -122,13 +122,11 @@ def _excused(function: Any, args: tuple[Any, ...], live: Tensor | None) -> Any:
     """The result, if torch's validation only refused a dead particle or the edge of a parameter's range."""
     if not validates():
         return None
-    Distribution.set_default_validate_args(False)
     try:
-        result = function(*args)
+        with validation(False):
+            result = function(*args)
     except Exception:
         return None
-    finally:
-        Distribution.set_default_validate_args(True)
     explained = False
     for _, leaf in named_leaves(result):
         if isinstance(leaf, Distribution):
@@ -139,6 +137,17 @@ def _excused(function: Any, args: tuple[Any, ...], live: Tensor | None) -> Any:
             if beyond.any():
                 return None
     return result if explained else None
+
+
+@contextmanager
+def validation(enabled: bool) -> Iterator[None]:
+    """Sets whether distributions check their arguments by default."""
+    before = validates()
+    Distribution.set_default_validate_args(enabled)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ The compiled filter traces these methods. They then branch on no value, and `t` 
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -165,53 +166,36 @@ class Rules:
         terms = terms if log_ratio is None else terms + log_ratio
         return x, terms if terms.shape == self.shape else terms.expand(self.shape)
 
-    def log_density(self, t: Any, previous: Any, x: Any, seen: Seen) -> Tensor:
-        """log p(x | previous) + log p(y | x), with `previous` None at the first step.
-
-        By Fisher's identity, the gradient of its sum along paths from the smoothing law is the score.
-        """
-        if self.early and previous is None:
-            raise NoDensity("the state at model.initial_time = -1 is not part of a path")
-        terms = self.transition_density(t, previous)(x)
-        if has(self.model, "weigh"):
-            changed, potential = self._potential(t, x, seen)
-            if changed is not None:
-                raise NoDensity("model.weigh changes the particles, so their paths have no density")
-        else:
-            potential = self._likelihood(t, x, seen)
-        return (potential + terms).expand(self.shape)
+    def log_potential(self, t: Any, x: Any, seen: Seen) -> Tensor:
+        """log p(y | x), for particles that are given and must stay as they are."""
+        if not has(self.model, "weigh"):
+            return self._likelihood(t, x, seen).expand(self.shape)
+        changed, terms = self._potential(t, x, seen)
+        if changed is not None:
+            raise NoDensity(f"{place('weigh', t)} changes the particles, so their paths have no density")
+        return terms.expand(self.shape)
 
     def transition_density(self, t: Any, previous: Any) -> Callable[[Any], Tensor | float]:
         """x -> log p(x | previous). With `previous` None it is that of `initial`, where a constant adds 0."""
         method = "initial" if previous is None else "transition"
-        priors, lost = self._watched(method, t, *self._given(previous))
+        watch = None if tracing() else Watch(False, False, False)
+        with watch or nullcontext():
+            priors = self.call(method, t, *self._given(previous))
+        if watch is not None and watch.drew:
+            raise NoDensity(f"{place(method, t)} makes draws of its own, so its paths have no density")
         for path, prior in named_leaves(priors):
-            if previous is None and not isinstance(prior, Distribution) and not may_learn(prior):
+            if previous is None and not isinstance(prior, Distribution):
                 continue
             if not isinstance(prior, Distribution) or not has_density(prior):
                 raise NoDensity(f"{place(method, t, path)} must return a Distribution that has a density")
             checked(prior, self.shape, method, t, path)
-            if torch.is_grad_enabled() and moving_bounds(prior):
-                raise NoDensity(f"{place(method, t, path)}: {_BOUND}")
 
         def density(x: Any) -> Tensor | float:
             leaves = self._paired(method, t, priors, x, "the particles")
-            terms = total(
-                [lost, *[log_prob(p, value) for _, p, value in leaves if isinstance(p, Distribution)]]
-            )
+            terms = total([log_prob(p, value) for _, p, value in leaves if isinstance(p, Distribution)])
             return 0.0 if terms is None else terms
 
         return density
-
-    def log_guide(self, t: Any, previous: Any, x: Any, seen: Seen) -> Tensor | None:
-        """log q(x | previous, y), and 0 for a filter that did not use its guide."""
-        method = "initial_proposal" if previous is None else "proposal"
-        if not has(self.model, method):
-            return None
-        guides = self.call(method, t, *self._given(previous), self._hint(t, previous, seen))
-        leaves = self._paired(method, t, guides, x, "the particles")
-        terms = total([log_prob(q, value) for _, q, value in leaves if isinstance(q, Distribution)])
-        return terms if terms is None or seen.gap is None else terms.where(seen.gap.whole, 0)
 
     def observe(self, t: Any, x: Any) -> Any:
         """Draws an observation for each particle."""
@@ -318,7 +302,7 @@ class Rules:
                 x = transform(x)
             return Move(widened(x, wide), base.log_ratio)
         if not has_density(prior):
-            with (watch := self._watch(*where[:2])) or torch.enable_grad():
+            with (watch := self._watch(*where[:2])) or nullcontext():
                 x = draw(prior, shape, wide)
             return Move(x, None if watch is None else self._refuse(watch.lost, _LOST, *where))
         x = draw(prior, shape, wide).detach()

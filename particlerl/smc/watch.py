@@ -12,6 +12,7 @@ from particlerl.ops.sample import binomial, gamma, poisson
 
 _KERNELS: dict[Any, Any] = {torch.binomial: binomial, torch.poisson: poisson, standard_gamma: gamma}
 _DRAWS = frozenset({"normal", "bernoulli", "poisson", "binomial", "multinomial"})
+_NOISES = frozenset({"uniform", "exponential", "cauchy", "geometric", "log_normal", "sample_dirichlet"})
 _STEPS = frozenset(
     {"floor", "ceil", "round", "trunc", "sign", "sgn", "floor_divide", "floordiv", "heaviside"}
 )
@@ -29,19 +30,21 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.gradients, self.jumps, self.kernels = gradients, jumps, kernels
         self.lost: list[Tensor] = []
-        self.drew_counts = False
+        self.drew = self.drew_counts = False
         # Validation compares parameters too, so a comparison counts only once it decides a number.
         self._comparisons: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernel = _KERNELS.get(func)
+        name = getattr(func, "__name__", "").strip("_")
         self.drew_counts |= kernel is not None
+        self.drew |= kernel is not None or name in _DRAWS or name in _NOISES or name.startswith("rand")
         if kernel is not None and self.kernels and not kwargs:
             result = kernel(*args).to(args[0].dtype)
         else:
             result = func(*args, **kwargs or {})
-        if self.gradients and tangents_enabled():  # an `autograd.Function` answers for its own inside
-            name = getattr(func, "__name__", "").strip("_")
+        # Tangents are off inside an `autograd.Function`, which answers for its own gradient.
+        if self.gradients and tangents_enabled():  # noqa: SIM102
             if name not in _IGNORED and (isinstance(result, Tensor) or name == "setitem"):
                 self._inspect(name, (*args, *kwargs.values()) if kwargs else args, result)
         return result

@@ -282,6 +282,13 @@ def test_a_parameter_that_no_gradient_reaches_is_an_error(name):
         value.backward()
 
 
+def test_a_parameter_that_only_acts_late_is_watched_too():
+    model = make(dose=torch.tensor(0.9, requires_grad=True))
+    model.transition = lambda t, x: x if t < 5 else td.Normal(x + model.dose, 1).sample()
+    with pytest.raises(ValueError, match=r"model\.transition at step"):
+        smc.ParticleFilter(model, 10).run(Y).log_likelihood.backward()
+
+
 def test_other_parameters_of_a_simulator_are_reached():
     def build(a):
         return make(

@@ -151,6 +151,12 @@ def test_smoothing_a_simulator_is_an_error():
         smc.backward_sample(Influenza(), history, 5)
 
 
+def test_a_distribution_that_hides_a_draw_has_no_density():
+    model = changed(Bootstrap(), transition=lambda t, x: td.Normal(x + td.Bernoulli(0.5).sample(x.shape), 1))
+    with pytest.raises(TypeError, match="draws of its own"):
+        smc.backward_sample(model, smc.ParticleFilter(model, 5).run(Y, history=True).history, 5)
+
+
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_start_before_the_first_observation(kind):
     a = torch.tensor(0.8, requires_grad=True)
