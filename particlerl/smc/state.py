@@ -1,5 +1,6 @@
 """What a filter returns."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,13 @@ from torch import Tensor
 
 from particlerl.ops.gather import gather
 from particlerl.ops.normalize import normalize
-from particlerl.ops.statistics import weighted_mean, weighted_quantile, weighted_variance
+from particlerl.ops.statistics import (
+    weighted_circular_mean,
+    weighted_covariance,
+    weighted_mean,
+    weighted_quantile,
+    weighted_variance,
+)
 
 
 class State(NamedTuple):
@@ -47,6 +54,14 @@ class State(NamedTuple):
     def variance(self) -> Any:
         """The filtered variance of each element of x_t, `[*batch, *event]`."""
         return weighted_variance(self.filtered_particles, self.filtered_log_weights)
+
+    def covariance(self) -> Any:
+        """The filtered covariance of the elements of each leaf of x_t, `[*batch, *event, *event]`."""
+        return weighted_covariance(self.filtered_particles, self.filtered_log_weights)
+
+    def circular_mean(self, period: float = 2 * math.pi) -> Any:
+        """The filtered mean of x_t as angles, as in `weighted_circular_mean`."""
+        return weighted_circular_mean(self.filtered_particles, self.filtered_log_weights, period=period)
 
     def quantile(self, q: float | Sequence[float] | Tensor) -> Any:
         """The filtered quantiles of each element of x_t, as in `weighted_quantile`."""

@@ -275,6 +275,20 @@ def test_a_gap_under_an_unbounded_interval_changes_nothing():
     assert_close(result([1.0, 2.0, NAN]), result([1.0, 2.0]))
 
 
+def test_the_covariance_and_the_circular_mean():
+    model = changed(
+        Bootstrap(),
+        initial=lambda: {
+            "v": td.MultivariateNormal(torch.zeros(2), torch.eye(2)),
+            "a": td.VonMises(3.1, 9.0),
+        },
+        observation=lambda t, x: td.Normal(x["v"].sum(-1), 1),
+    )
+    state = smc.ParticleFilter(model, 50_000).update(None, torch.tensor(0.0))
+    assert_close(state.covariance()["v"], torch.tensor([[2.0, -1], [-1, 2]]) / 3, atol=0.02, rtol=0)
+    assert state.circular_mean()["a"].item() == pytest.approx(3.1, abs=0.01)
+
+
 def test_estimates_and_paths_follow_a_move():
     particle_filter = smc.ParticleFilter(Bootstrap(), 5000, ess_threshold=1)
     state = particle_filter.run(Y[:3]).state
