@@ -12,7 +12,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from particlerl.kernels.launch import DTYPES, SIZES, ceil_div, launch, load, power_of_two, require, store
+from particlerl.kernels.launch import (
+    DTYPES,
+    SIZES,
+    Launch,
+    ceil_div,
+    launch,
+    load,
+    power_of_two,
+    require,
+    signature,
+    store,
+)
+from particlerl.ops.cache import Cache
 from particlerl.ops.outputs import compute_dtype
 
 BAD_INDEX = tl.constexpr("ancestors: index out of bounds")
@@ -116,15 +128,23 @@ def copyable(sources: Leaves, targets: Leaves) -> tuple[Leaves, Leaves]:
     return tuple([source for source, _ in pairs]), tuple([target for _, target in pairs])
 
 
-def forward(ancestors: Tensor, count: int, sources: Leaves, targets: Leaves) -> None:
-    """Fills `targets` with the offspring of `sources`, which are `copyable`."""
+def _plan(ancestors: Tensor, count: int, targets: Leaves) -> Launch:
     slots = ancestors.numel()
+    widths = [target.numel() // slots for target in targets]
+    sizes = slots, count, *describe(targets, widths, ancestors.shape[-1]), SIZES.block
+    return Launch(gather_blocks, (ceil_div(slots * max(widths), SIZES.block),), SIZES.block, *sizes)
+
+
+_plans: Cache[Launch] = Cache()
+
+
+def forward(ancestors: Tensor, count: int, sources: Leaves, targets: Leaves) -> None:
+    """Fills `targets`, which are aligned, with the offspring of `sources`, which are `copyable`."""
+    device = ancestors.get_device()
     for first in range(0, len(sources), MOST_LEAVES):
-        leaves = sources[first : first + MOST_LEAVES], targets[first : first + MOST_LEAVES]
-        widths = [target.numel() // slots for target in leaves[1]]
-        sizes = slots, count, *describe(leaves[1], widths, ancestors.shape[-1]), SIZES.block
-        grid = (ceil_div(slots * max(widths), SIZES.block),)
-        launch(gather_blocks, grid, SIZES.block, ancestors, ancestors, *leaves, *sizes)
+        old, new = sources[first : first + MOST_LEAVES], targets[first : first + MOST_LEAVES]
+        key = device, ancestors.shape, count, signature((ancestors, *old)), *[x.numel() for x in new]
+        (_plans.get(key) or _plans.add(key, _plan(ancestors, count, new)))(device, ancestors, old, new)
 
 
 def _columns(width: int, choices: tuple[int, ...]) -> int:

@@ -68,7 +68,9 @@ def draw(
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     if uniforms is None:
-        if generator is not None and isinstance(generator, np.random.Generator):
+        if generator is None:
+            return None, torch.randint(2**63 - 1, (), device=log_weights.device)
+        if isinstance(generator, np.random.Generator):
             return None, torch.tensor(generator.integers(2**63 - 1), device=log_weights.device)
         return None, torch.randint(2**63 - 1, (), device=log_weights.device, **generator_option(generator))
     if generator is not None:

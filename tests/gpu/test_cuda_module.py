@@ -24,7 +24,7 @@ def dump(module, option):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the launch would succeed")
 def test_a_failed_launch_raises(module):
     with pytest.raises(RuntimeError, match="CUDA error"):
-        module.gather(0, 0, 1, 1, 1, 16, [(16, 32, 4)])
+        module.gather(0, 0, 1, 1, 1, [4], [16, 16, 32])
 
 
 def test_kernels_hardly_spill(module):
@@ -41,4 +41,5 @@ def test_streaming_kernels_load_16_bytes_at_a_time(module):
 @pytest.mark.parametrize(("method", "limit"), [(0, 0.1), (1, 0.1), (2, 5.1), (3, 5.1), (4, 8.1)])
 def test_scratch_bytes_for_a_particle(module, method, limit):
     for count in 4097, 2**20 + 4, 10**8:
-        assert 0 < 4 * module.workspace_size(3, count, count, method) / (3 * count) < limit + 512 / count
+        plan = module.Plan(3, count, count, method, True, [0] * 4, 3, 5, 5, [])
+        assert 0 < 4 * plan.workspace_size() / (3 * count) < limit + 512 / count

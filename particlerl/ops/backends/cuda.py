@@ -1,13 +1,16 @@
 """Launches the CUDA kernels of `csrc/cuda/`. All else comes from the Triton back end."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import call
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from particlerl.ops import outputs
-from particlerl.ops.backends.pointers import plain
+from particlerl.ops.backends.memory import Maker, maker
+from particlerl.ops.backends.pointers import addresses, dense, plain
 from particlerl.ops.backends.triton import (  # noqa: F401
     density,
     density_backward,
@@ -20,7 +23,9 @@ from particlerl.ops.backends.triton import (  # noqa: F401
     sample,
     step_backward,
 )
+from particlerl.ops.cache import Cache
 from particlerl.ops.methods import METHODS, check_gpu_row
+from particlerl.ops.private import raw_stream
 
 try:
     _cuda = importlib.import_module("particlerl._cuda")
@@ -29,13 +34,13 @@ except ModuleNotFoundError as error:
         "particlerl's CUDA extension is not built: run `PARTICLERL_CUDA=1 pip install -e .` (needs nvcc)"
     ) from error
 
-_DTYPE_CODES = {
-    torch.float32: 0,
-    torch.float64: 1,
-    torch.bfloat16: 2,
-    torch.float16: 3,
-}  # csrc/cuda/kernels.h
-_ABSENT = 0, 0
+_DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16  # `Dtype` in csrc/cuda/kernels.h
+_RESULTS = {outputs.normalize: (1, 3), outputs.resample: (5, 5), outputs.step: (0, 5)}
+"""Each op's first and last result among those of `step`."""
+
+Plan = tuple[Callable[..., None], list[Maker], int]
+"""The launcher, the makers of the results and then of the workspace, and the number of results."""
+_plans: Cache[Plan] = Cache()
 
 
 def accepts(tensor: Tensor) -> bool:
@@ -44,7 +49,7 @@ def accepts(tensor: Tensor) -> bool:
 
 
 def _stream(device: int) -> tuple[int, int]:
-    return device, torch._C._cuda_getCurrentRawStream(device)
+    return device, raw_stream(device)
 
 
 def probe(device: int) -> None:
@@ -52,52 +57,57 @@ def probe(device: int) -> None:
     _cuda.probe(*_stream(device))
 
 
-def _describe(sources: Sequence[Tensor], targets: Sequence[Tensor], slots: int) -> list[tuple[int, int, int]]:
-    """The addresses, and the bytes of a particle, of the leaves that have elements."""
-    return [
-        (source.data_ptr(), target.data_ptr(), size // slots)
-        for source, target in zip(sources, targets, strict=True)
-        if (size := target.nbytes)
-    ]
+def _particle_bytes(leaves: Sequence[Tensor], slots: int) -> list[int]:
+    return [leaf.nbytes // max(slots, 1) for leaf in leaves]
+
+
+def _plan(
+    op: Any, args: Sequence[Any], inputs: Sequence[Any], method: str, num_samples: int, check: bool
+) -> Plan:
+    like, seeds = inputs[0], inputs[4]
+    if op is not outputs.normalize:
+        check_gpu_row(like, num_samples)
+    results, (first, last) = op(*args), _RESULTS[op]
+    count = like.shape[-1]
+    rows = like.numel() // count
+    plan = _cuda.Plan(
+        rows, count, num_samples, METHODS.index(method), check,
+        [0 if x is None else _DTYPES.index(x.dtype) for x in inputs[:4]],
+        rows // max(seeds.numel(), 1) if seeds is not None else 0,
+        first, last, _particle_bytes(results[last + 1 - first :], rows * num_samples),
+    )  # fmt: skip
+    workspace = [like.new_empty(size, dtype=torch.int32)] if (size := plan.workspace_size()) else []
+    return plan.run, [maker(tensor) for tensor in (*results, *workspace)], len(results)
 
 
 def _run(
-    floats: Sequence[Tensor | None],
-    seeds: Tensor | None,
+    op: Any,
+    args: Sequence[Any],
+    inputs: Sequence[Any],
     method: str,
     num_samples: int,
-    check: bool,
-    threshold: float,
-    results: Sequence[Tensor | None],
-    leaves: Sequence[Tensor] = (),
-    targets: Sequence[Tensor] = (),
-) -> None:
-    """`floats` and `results` are as in `step`. Temporaries may be freed once the work is on their stream."""
-    like, code = floats[0], METHODS.index(method)
-    assert like is not None
-    count = like.shape[-1]
-    rows = like.numel() // count
-    if not rows:
-        return
-    floats = [x if x is None else plain(x) for x in floats]
-    seeds = seeds if seeds is None else plain(seeds)
-    leaves = [plain(leaf) for leaf in leaves]
-    size = _cuda.workspace_size(rows, count, num_samples, code)
-    workspace = like.new_empty(size, dtype=torch.int32) if size else None
-    _cuda.step(
-        *_stream(like.get_device()), rows, count, num_samples, code, check, threshold,
-        *[_ABSENT if x is None else (x.data_ptr(), _DTYPE_CODES[x.dtype]) for x in floats],
-        *(_ABSENT if seeds is None else (seeds.data_ptr(), rows // seeds.numel())),
-        *[0 if x is None else x.data_ptr() for x in (*results, workspace)],
-        _describe(leaves, targets, rows * num_samples) if leaves else (),
-    )  # fmt: skip
+    check: bool = False,
+    threshold: float = 1.0,
+) -> tuple[Tensor, ...]:
+    """`op(*args)`, of `ops/outputs.py`, filled from the five `inputs` of `step` and its leaves.
+
+    Temporaries may be freed once the work is on their stream.
+    """
+    device = inputs[0].get_device()
+    key = op, method, num_samples, check, device, *[x if x is None else (x.shape, x.dtype) for x in inputs]
+    launch, makers, count = _plans.get(key) or _plans.add(
+        key, _plan(op, args, inputs, method, num_samples, check)
+    )
+    tensors = [x if x is None else dense(x, x.dtype) for x in inputs]
+    made = tuple(map(call, makers))
+    index, stream = _stream(device)
+    launch(index, stream, threshold, addresses(*tensors, *made))
+    return made[:count]
 
 
 def normalize(log_weights: Tensor) -> tuple[Tensor, ...]:
-    results = outputs.normalize(log_weights)
-    floats, count = (log_weights, None, None, None), log_weights.shape[-1]
-    _run(floats, None, "systematic", count, False, 1.0, (None, *results, None, None))
-    return results
+    inputs = log_weights, None, None, None, None
+    return _run(outputs.normalize, inputs[:1], inputs, "systematic", log_weights.shape[-1])
 
 
 def resample(
@@ -108,39 +118,22 @@ def resample(
     num_samples: int,
     check: bool,
 ) -> tuple[Tensor, ...]:
-    check_gpu_row(log_weights, num_samples)
-    results = outputs.resample(log_weights, uniforms, seeds, method, num_samples, check)
-    floats = log_weights, None, None, uniforms
-    _run(floats, seeds, method, num_samples, check, 1.0, (None, None, None, None, None, *results))
-    return results
+    args = log_weights, uniforms, seeds, method, num_samples, check
+    return _run(
+        outputs.resample, args, (log_weights, None, None, uniforms, seeds), method, num_samples, check
+    )
 
 
 def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
     results = outputs.gather(ancestors, *leaves)
     if leaves and (slots := ancestors.numel()):
-        ancestors, sources = plain(ancestors), [plain(leaf) for leaf in leaves]
+        sources = [plain(tensor) for tensor in (ancestors, *leaves)]
         count, num_samples = leaves[0].shape[ancestors.ndim - 1], ancestors.shape[-1]
-        sizes = slots // num_samples, count, num_samples
-        _cuda.gather(
-            *_stream(ancestors.get_device()), *sizes, ancestors.data_ptr(), _describe(sources, results, slots)
-        )
+        sizes = slots // num_samples, count, num_samples, _particle_bytes(results, slots)
+        _cuda.gather(*_stream(ancestors.get_device()), *sizes, addresses(*sources, *results))
     return results
 
 
-def step(
-    log_weights: Tensor,
-    log_increments: Tensor | None,
-    thresholds: Tensor | None,
-    uniforms: Tensor | None,
-    seeds: Tensor | None,
-    threshold: float,
-    method: str,
-    num_samples: int,
-    stop_gradient: bool,
-    *leaves: Tensor,
-) -> tuple[Tensor, ...]:
-    check_gpu_row(log_weights, num_samples)
-    floats = log_weights, log_increments, thresholds, uniforms
-    results = outputs.step(*floats, seeds, threshold, method, num_samples, stop_gradient, *leaves)
-    _run(floats, seeds, method, num_samples, False, threshold, results[:6], leaves, results[6:])
-    return results
+def step(*args: Any) -> tuple[Tensor, ...]:
+    threshold, method, num_samples = args[5:8]
+    return _run(outputs.step, args, args[:5] + args[9:], method, num_samples, False, threshold)
