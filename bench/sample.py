@@ -13,7 +13,7 @@ from torch import Tensor
 
 import particlerl as prl
 
-SIZES = 1000, 100_000
+SIZES = 1000, 10_000, 100_000
 
 
 def between(low: float, high: float, size: int) -> Tensor:
@@ -86,8 +86,8 @@ def build(law: str, regime: str, size: int, dtype: torch.dtype, device: str) -> 
     calls = {"torch": partial(peers[2], *full)}
     if device == "cpu":
         calls |= {"numpy": partial(peers[0], *arrays), "numba": partial(peers[1], *arrays)}
-    group = f"{law} {str(dtype).removeprefix('torch.')}"
-    return harness.Case(group, f"{size} {regime}", partial(getattr(prl, law), *given), calls, check)
+    group = f"{law} {str(dtype).removeprefix('torch.')} {size}"
+    return harness.Case(group, regime, partial(getattr(prl, law), *given), calls, check)
 
 
 def all_cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], harness.Case]]]:

@@ -90,8 +90,14 @@ def as_parameters(
     try:
         if shape is not None:
             return [x if x.shape == shape else x.expand(shape) for x in tensors]
-        if len(tensors) == 1 or (len(tensors) == 2 and tensors[0].shape == tensors[1].shape):
+        if len(tensors) == 1:
             return tensors
+        if len(tensors) == 2:  # a small draw would notice the general case
+            first, second = tensors
+            if first.shape == second.shape:
+                return tensors
+            if not (first.ndim and second.ndim):
+                return (first, second.expand_as(first)) if first.ndim else (first.expand_as(second), second)
         return torch.broadcast_tensors(*tensors)
     except RuntimeError:
         shapes = ", ".join([f"{name} {list(x.shape)}" for name, x in zip(names, tensors, strict=True)])
