@@ -52,7 +52,9 @@ class Pending {
     size_ += __builtin_popcount(lanes);
   }
 
-  // attempt(uniforms, values) uses `words` words, and is negative where it rejects.
+  // attempt(each, tried) uses `words` words, and leaves a negative number in `tried` where it rejects. Each
+  // call of each(body) is a loop of body(offset, uniforms, values). A try is several such loops, since the
+  // processor overlaps only short iterations, and each step of one waits for the last.
   template <class Attempt>
   PRL_INLINE void finish(std::uint64_t state, int words, T* draws, Attempt attempt) {
     for (; size_; state += words * kWordStep) {
@@ -60,9 +62,11 @@ class Pending {
       alignas(64) T tried[kBlock];
       store(positions_ + size, Vector<Unsigned<T>>{});
       for (auto& parameter : parameters_) store(parameter + size, splat(parameter[0]));
-      for (int i = 0; i < size; i += kLanes<T>) {
-        store(tried + i, attempt(Uniforms<T>{state, positions_ + i}, values(i)));
-      }
+      const auto each = [&](auto body) PRL_BODY {
+#pragma GCC unroll 1
+        for (int i = 0; i < size; i += kLanes<T>) body(i, Uniforms<T>{state, positions_ + i}, values(i));
+      };
+      attempt(each, tried);
       if (positions_[size - 1] == Unsigned<T>(size - 1)) {
         for_vectors<T>(size, [&](Index i, auto lanes) PRL_BODY { store(draws + i, load(tried + i), lanes); });
       } else {
@@ -103,32 +107,41 @@ PRL_INLINE Doubles stirling_error(Doubles inverse) {
   return inverse * (1. / 12 - square * (1. / 360 - square * (1. / 1260 - square * (1. / 1680))));
 }
 
-// One try of transformed rejection. For a Poisson draw, `count` is the rate and p is 0.
-template <bool Binomial>
-PRL_INLINE Doubles try_count(Uniforms<double> uniforms, Doubles count, Doubles p) {
-  const Doubles q = 1 - p, mean = Binomial ? count * p : count;
-  const Doubles b = 1.15 + 2.53 * sqrt(mean * q), a = 0.0248 * b + 0.01 * p - 0.0873;
-  const Doubles u = uniforms(0) - 0.5, reach = 1 / (0.5 - max(u, -u)), whole = round_down(mean);
-  const Doubles offset = round_down((2 * a * reach + b) * u + (mean - whole + 0.5)), k = whole + offset;
-  const auto inside = Binomial ? (k >= 0) & (k <= count) : k >= 0;
-
-  // The mass of k is exp(exponent) sqrt(spread / 2 pi) / scale.
-  const Doubles above = max(k, Doubles{}) + 1, excess = offset + (whole - mean + 1 - 2 * p);
-  Doubles exponent, spread, scale;
-  if constexpr (Binomial) {
-    const Doubles below = max(count - k, Doubles{}) + 1, total = count + 2, per_total = 1 / total;
-    const Doubles relative = excess * per_total / (p * q), per_both = 1 / (above * below);
-    exponent = stirling_error(per_total) - stirling_error(below * per_both) -
-               stirling_error(above * per_both) - above * log1p_finite(relative * q) -
-               below * log1p_finite(-relative * p);
-    spread = above * (below * per_total), scale = (count + 1) * p * q;
-  } else {
-    exponent = excess - above * log1p_finite(excess / mean) - stirling_error(1 / above);
-    spread = above, scale = mean;
-  }
-  const Doubles height = uniforms(1) * (1.128 * b + 1.5) * (scale / (b * (a * reach * reach + b)));
-  const Doubles mass = exp(min(exponent + exponent, Doubles{})) * spread;
-  return inside & (height * height * (2 * kPi) <= mass) ? k : splat(-1.0);
+// One try of transformed rejection. The values are the count and p, or a Poisson draw's rate.
+template <bool Binomial, class Each>
+PRL_INLINE void try_counts(Each each, double* tried) {
+  alignas(64) double excesses[kBlock], heights[kBlock], exponents[kBlock];
+  each([&](int i, auto uniforms, auto values) PRL_BODY {
+    const Doubles count = values[0], p = Binomial ? values.back() : Doubles{}, q = 1 - p;
+    const Doubles mean = Binomial ? count * p : count, whole = round_down(mean);
+    const Doubles b = 1.15 + 2.53 * sqrt(mean * q), a = 0.0248 * b + 0.01 * p - 0.0873;
+    const Doubles u = uniforms(0) - 0.5, reach = 1 / (0.5 - max(u, -u));
+    const Doubles offset = round_down((2 * a * reach + b) * u + (mean - whole + 0.5));
+    const Doubles scale = Binomial ? (count + 1) * p * q : mean;
+    store(tried + i, whole + offset);
+    store(excesses + i, offset + (whole - mean + 1 - 2 * p));
+    store(heights + i, (1.128 * b + 1.5) * (scale / (b * (a * reach * reach + b))));
+  });
+  // The mass of k is exp(exponent) sqrt(spread / 2 pi) / scale. Both are junk for a k outside the support.
+  each([&](int i, auto, auto values) PRL_BODY {
+    const Doubles k = load(tried + i), above = k + 1, excess = load(excesses + i);
+    if constexpr (Binomial) {
+      const Doubles p = values[1], q = 1 - p, below = values[0] - k + 1, per_total = 1 / (values[0] + 2);
+      const Doubles relative = excess * per_total / (p * q), per_both = 1 / (above * below);
+      const Doubles errors =
+          stirling_error(per_total) - stirling_error(below * per_both) - stirling_error(above * per_both);
+      store(exponents + i, errors - above * log1p_finite(relative * q) - below * log1p_finite(-relative * p));
+    } else {
+      store(exponents + i, excess - above * log1p_finite(excess / values[0]) - stirling_error(1 / above));
+    }
+  });
+  each([&](int i, auto uniforms, auto values) PRL_BODY {
+    const Doubles k = load(tried + i), count = values[0], height = uniforms(1) * load(heights + i);
+    const auto inside = Binomial ? (k >= 0) & (k <= count) : k >= 0;
+    const Doubles spread = Binomial ? (k + 1) * ((count - k + 1) / (count + 2)) : k + 1;
+    const Doubles mass = exp(min(2 * load(exponents + i), Doubles{})) * spread;
+    store(tried + i, inside & (height * height * (2 * kPi) <= mass) ? k : splat(-1.0));
+  });
 }
 
 constexpr int kMostInverted = 96;  // beyond it lies a mass below 1e-27
@@ -205,9 +218,8 @@ void count_block(std::uint64_t state, int size, const T* count, const T* probabi
     }
     walk.run<Binomial>(drawn + group);
   }
-  pending.finish(state, 2, drawn, [](Uniforms<double> uniforms, const auto& values) PRL_BODY {
-    return try_count<Binomial>(uniforms, values[0], Binomial ? values[Binomial] : Doubles{});
-  });
+  pending.finish(state, 2, drawn,
+                 [](auto each, double* tried) PRL_BODY { try_counts<Binomial>(each, tried); });
   for (int i = 0; i < size; ++i) {
     draws[i] = T((Binomial && chances[i] > 0.5 ? counts[i] - drawn[i] : drawn[i]) + special[i]);
   }
@@ -215,18 +227,29 @@ void count_block(std::uint64_t state, int size, const T* count, const T* probabi
 
 constexpr double log1p_term(int n) { return (n % 2 ? 1.0 : -1.0) / n; }
 
-// One try of Marsaglia and Tsang's method, for a concentration of d + 1/3.
-template <class T>
-PRL_INLINE Vector<T> try_gamma(Uniforms<T> uniforms, Vector<T> d) {
+// One try of Marsaglia and Tsang's method. The value is d, the concentration less 1/3.
+template <class T, class Each>
+PRL_INLINE void try_gammas(Each each, T* tried) {
   using V = Vector<T>;
-  const V angle = (uniforms(1) - T(0.5)) * T(kPi);
-  const V sine = angle * series<sine_term, by_precision<T>(7, 11)>(angle * angle);
-  const V t = sqrt(log_normal(uniforms(0)) * T(-2. / 9) / d) * sine, square = t * t, root = 1 + t;
-  const auto near = square < T(0x1p-10);
-  const V rest = near ? square * square * series<log1p_term, 10, 4>(t)
-                      : log_normal(root) - t + square * (T(0.5) - t * T(1. / 3));
-  const V draw = near ? d + d * t * (3 + t * (3 + t)) : d * root * root * root;
-  return (root > 0) & (uniforms(2) <= exp(min(3 * (d * rest), V{}))) ? draw : splat(T(-1));
+  alignas(64) T exponents[kBlock];
+  each([&](int i, auto uniforms, auto) PRL_BODY { store(tried + i, log_normal(uniforms(0))); });
+  each([&](int i, auto uniforms, auto values) PRL_BODY {
+    const V angle = (uniforms(1) - T(0.5)) * T(kPi);
+    const V sine = angle * series<sine_term, by_precision<T>(7, 11)>(angle * angle);
+    store(tried + i, sqrt(load(tried + i) * T(-2. / 9) / values[0]) * sine);
+  });
+  each([&](int i, auto, auto values) PRL_BODY {
+    const V d = values[0], t = load(tried + i), square = t * t, root = 1 + t;
+    const auto near = square < T(0x1p-10);
+    const V rest = near ? square * square * series<log1p_term, 10, 4>(t)
+                        : log_normal(root) - t + square * (T(0.5) - t * T(1. / 3));
+    store(exponents + i, min(3 * (d * rest), V{}));
+    store(tried + i, near ? d + d * t * (3 + t * (3 + t)) : d * root * root * root);
+  });
+  each([&](int i, auto uniforms, auto) PRL_BODY {
+    const V draw = load(tried + i);
+    store(tried + i, (draw > 0) & (uniforms(2) <= exp(load(exponents + i))) ? draw : splat(T(-1)));
+  });
 }
 
 template <class T>
@@ -241,9 +264,7 @@ void gamma_block(std::uint64_t state, int size, const T* concentration, T* draws
     pending.add(negative_lanes(iota<T>() + T(i - size)), load(positions + i),
                 {(usable < 1 ? usable + 1 : usable) - T(1. / 3)});
   });
-  pending.finish(state + kWordStep, 3, drawn, [](Uniforms<T> uniforms, const auto& values) PRL_BODY {
-    return try_gamma<T>(uniforms, values[0]);
-  });
+  pending.finish(state + kWordStep, 3, drawn, [](auto each, T* tried) PRL_BODY { try_gammas(each, tried); });
   for_vectors<T>(size, [&](Index i, auto lanes) PRL_BODY {
     const V given = load(concentration + i, lanes, 1);
     V draw = load(drawn + i, lanes, 1);

@@ -50,7 +50,8 @@ def assert_follows(draws, exact):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_law_and_its_tails(backend, case):
     law, *parameters = case
-    size = 1_000_000 if backend.backend == "cpu" or backend.device == "cuda" else 4000
+    size = 10_000 if backend.backend == "reference" else 1_000_000
+    backend.needs(size)  # without a GPU, its kernels are only compared with the reference
     for dtype in (torch.float32, torch.float64)[law != "gamma" :]:
         tensors = [backend(torch.tensor(x, dtype=dtype)) for x in parameters]
         assert_follows(draw(law, *tensors, shape=[size]), LAWS[law](*[x.item() for x in tensors]))
