@@ -22,7 +22,7 @@ MODULES = {
 }
 
 CUDA_OPS = frozenset({"normalize", "resample", "gather", "step"})
-"""The ops that have CUDA kernels, which take fewer instructions and less host time than Triton's."""
+"""The ops that have CUDA kernels, which take less host time than Triton's, and resample with less work."""
 
 
 def _checked(name: str | None) -> str | None:

@@ -65,8 +65,6 @@ def _plan(
     op: Any, args: Sequence[Any], inputs: Sequence[Any], method: str, num_samples: int, check: bool
 ) -> Plan:
     like, seeds = inputs[0], inputs[4]
-    if op is not outputs.normalize:
-        check_gpu_row(like, num_samples)
     results, (first, last) = op(*args), _RESULTS[op]
     count = like.shape[-1]
     rows = like.numel() // count
@@ -93,15 +91,22 @@ def _run(
 
     Temporaries may be freed once the work is on their stream.
     """
-    device = inputs[0].get_device()
-    key = op, method, num_samples, check, device, *[x if x is None else (x.shape, x.dtype) for x in inputs]
+    device, stream = _stream(inputs[0].get_device())
+    key: tuple[Any, ...] = op, method, num_samples, check, device
+    alive, pointers = [], [0] * len(inputs)
+    if op is not outputs.normalize:
+        check_gpu_row(inputs[0], num_samples)
+    for index, tensor in enumerate(inputs):  # one loop, since each comprehension costs a call
+        if tensor is not None:
+            key += index, tensor.shape, (dtype := tensor.dtype)
+            alive.append(tensor := dense(tensor, dtype))
+            pointers[index] = tensor.data_ptr()
     launch, makers, count = _plans.get(key) or _plans.add(
         key, _plan(op, args, inputs, method, num_samples, check)
     )
-    tensors = [x if x is None else dense(x, x.dtype) for x in inputs]
     made = tuple(map(call, makers))
-    index, stream = _stream(device)
-    launch(index, stream, threshold, addresses(*tensors, *made))
+    pointers += map(Tensor.data_ptr, made)
+    launch(device, stream, threshold, pointers)
     return made[:count]
 
 
