@@ -1,6 +1,7 @@
 """A batched, differentiable particle filter and its smoothers, for models written in plain PyTorch."""
 
 from particlerl.smc.counts import EulerMultinomial, NegativeBinomial
+from particlerl.smc.distributions import log_prob
 from particlerl.smc.filter import ParticleFilter
 from particlerl.smc.model import Model
 from particlerl.smc.simulation import Paths, forecast, simulate
@@ -20,5 +21,6 @@ __all__ = [
     "backward_sample",
     "forecast",
     "genealogy",
+    "log_prob",
     "simulate",
 ]

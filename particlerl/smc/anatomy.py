@@ -1,5 +1,6 @@
 """What a distribution is made of: its independent factor, its support and its parameters."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch.compiler import is_compiling
 from torch.distributions import (
     Distribution,
     Independent,
+    LowRankMultivariateNormal,
     MixtureSameFamily,
+    MultivariateNormal,
     Transform,
     TransformedDistribution,
     constraints,
@@ -56,7 +59,7 @@ def has_density(distribution: Distribution) -> bool:
     """Whether `log_prob` is implemented."""
     factor = factor_of(distribution)
     if inherits(factor, TransformedDistribution):
-        return has_density(factor.base_dist)
+        return has_density(factor.base_dist) and all([each.bijective for each in factor.transforms])
     return type(factor).log_prob is not Distribution.log_prob
 
 
@@ -71,6 +74,39 @@ def may_learn(part: Any) -> bool:
     if is_compiling() or not type(part).__module__.startswith(("torch.distributions.", "particlerl.")):
         return True
     return any([may_learn(value) for value in vars(part).values() if value is not part])
+
+
+def unwrapped(distribution: Distribution) -> tuple[Distribution, list[Transform]]:
+    """The distribution whose score is to be taken, and the transforms that make draws of its into these.
+
+    An inverse transform may round, or not exist. So it is taken only where a parameter calls for it.
+    """
+    factor = factor_of(distribution)
+    if not inherits(factor, TransformedDistribution):
+        return distribution, []
+    transforms, kept = factor.transforms, 0
+    if factor.has_rsample and has_density(factor):
+        kept = max([0] + [index + 1 for index, each in enumerate(transforms) if may_learn(each)])
+    if kept == len(transforms):
+        return distribution, []
+    source = TransformedDistribution(factor.base_dist, transforms[:kept], False) if kept else factor.base_dist
+    return Independent(source, len(source.batch_shape) - len(distribution.batch_shape), False), transforms[
+        kept:
+    ]
+
+
+def in_one_dtype(factor: Any, dtype: torch.dtype) -> Any:
+    """Torch's Gaussians over vectors mix no dtypes. This one's parameters are all at least `dtype`."""
+    if type(factor) not in (MultivariateNormal, LowRankMultivariateNormal):
+        return factor
+    held = {name: x for name, x in vars(factor).items() if isinstance(x, Tensor)}
+    for x in held.values():
+        dtype = torch.promote_types(dtype, x.dtype)
+    if all([x.dtype is dtype for x in held.values()]):
+        return factor
+    factor = copy.copy(factor)
+    vars(factor).update({name: x.to(dtype) for name, x in held.items()})
+    return factor
 
 
 def faults(distribution: Any) -> tuple[Tensor, Tensor]:

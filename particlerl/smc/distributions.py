@@ -23,6 +23,7 @@ from particlerl.smc.anatomy import (
     elementwise,
     factor_of,
     faults,
+    in_one_dtype,
     inherits,
     is_transformed,
     support_of,
@@ -49,6 +50,8 @@ def draw(distribution: Distribution, shape: tuple[int, ...], wide: bool = False)
         return torch.addcmul(loc, factor.scale, noise)
     if (sampler := SAMPLERS.get(type(factor))) is not None:
         return widened(sampler(factor, full, None), wide)
+    if (unified := in_one_dtype(factor, torch.float64 if wide else torch.bool)) is not factor:
+        return _sample(unified.expand(full[:-1]), ())
     found = distribution.batch_shape
     if not found or found == shape:
         return widened(_sample(distribution, () if found else shape), wide)
@@ -156,6 +159,7 @@ def _normal_terms(factor: Normal, value: Tensor) -> Tensor:
 def _terms(factor: Any, value: Tensor) -> Tensor:
     """The log-density of each of a factor's events."""
     value, event_dims = _as_taken(factor, value), len(factor.event_shape)
+    factor = in_one_dtype(factor, value.dtype)
     if (density := exact_density(factor)) is not None:
         return density(factor, value)
     if inherits(factor, MixtureSameFamily):  # torch's own assumes that all components have one support

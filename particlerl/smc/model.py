@@ -1,6 +1,7 @@
 """What the filter asks of a state-space model, and how its methods are called."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -99,7 +100,7 @@ def call(
         with _default_dtype(torch.float64) if wide and method == "initial" else nullcontext():
             return function(*args)
     except Exception as error:
-        if wide and isinstance(error, RuntimeError) and "double" in str(error).lower():
+        if wide and isinstance(error, RuntimeError) and re.search("[Dd]ouble|dtype", str(error)):
             habits.single_precision.add(method)
             return call(model, method, time, args, wide, habits, live)
         if isinstance(error, ValueError) and method in ("transition", "observation", "proposal"):

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.distributions import Distribution, Normal, TransformedDistribution
+from torch.distributions import Distribution, Normal
 
 from particlerl.ops.checks import check_float
 from particlerl.ops.gather import gather
-from particlerl.smc.anatomy import factor_of, has_density, inherits, may_learn
+from particlerl.smc.anatomy import factor_of, has_density, may_learn, unwrapped
 from particlerl.smc.bounds import moving_bounds
 from particlerl.smc.context import can_read, surely_finite, surely_none, tracing
 from particlerl.smc.distributions import draw, feasible, log_prob, widened
@@ -263,7 +263,7 @@ class Rules:
         checked(prior, shape, *where)
         self.smooth &= type(factor_of(prior)) is Normal
         if guide is None:
-            return self._bootstrap(prior, *where)
+            return self._bootstrap(prior, self.wide, *where)
         name = "proposal" if method == "transition" else "initial_proposal"
         if checked(guide, shape, name, t, path).event_shape != prior.event_shape:
             raise ValueError(
@@ -275,7 +275,7 @@ class Rules:
         guided = self._guided(prior, guide, *where)
         if gap is None:
             return guided
-        plain = self._bootstrap(prior, *where)
+        plain = self._bootstrap(prior, self.wide, *where)
         assert guided.log_ratio is not None
         return Move(
             select(gap.whole, guided.particles, plain.particles),
@@ -283,24 +283,22 @@ class Rules:
             None if guided.log_guide is None else guided.log_guide.where(gap.whole, 0),
         )
 
-    def _bootstrap(self, prior: Any, *where: Any) -> Move:
+    def _bootstrap(self, prior: Any, wide: bool, *where: Any) -> Move:
         """A draw from the model's own law, which passes its gradient on by its score or along its path."""
-        shape, wide = self.shape, self.wide
+        shape = self.shape
         if not torch.is_grad_enabled():
             return Move(draw(prior, shape, wide))
+        source, transforms = unwrapped(prior)
+        if transforms:
+            x, log_ratio, _ = self._bootstrap(source, False, *where)
+            for transform in transforms:
+                x = transform(x)
+            return Move(widened(x, wide), log_ratio)
         if prior.has_rsample:
             x = draw(prior, shape, wide)
             if self.pathwise or not x.requires_grad or not has_density(prior) or moving_bounds(prior):
                 return Move(x)
             return Move(*held(prior, x, self.traced))
-        factor = factor_of(prior)
-        if inherits(factor, TransformedDistribution):  # the score is its base's: an inverse would round
-            extra = len(prior.event_shape) - len(factor.event_shape)
-            base = self._bootstrap(torch.distributions.Independent(factor.base_dist, extra), *where)
-            x = base.particles
-            for transform in factor.transforms:
-                x = transform(x)
-            return Move(widened(x, wide), base.log_ratio)
         if not has_density(prior):
             with (watch := self._watch(*where[:2])) or nullcontext():
                 x = draw(prior, shape, wide)

@@ -1,11 +1,12 @@
 """Terms whose value is 0, and which carry the gradient that autograd would miss, or refuse it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal
+from torch.distributions import Beta, Dirichlet, Distribution, Gamma, Normal
 
 from particlerl.ops.require import require
 from particlerl.smc.anatomy import factor_of
@@ -28,13 +29,35 @@ def held(distribution: Distribution, x: Tensor, traced: bool) -> tuple[Tensor, T
     factor, constant = factor_of(distribution), x.detach()
     if type(factor) is Normal:
         scale = factor.scale.detach()
-        faint = scale <= 64 * torch.finfo(x.dtype).eps * factor.loc.detach().abs()
+        faint = scale <= 2 * torch.finfo(x.dtype).eps * factor.loc.detach().abs()
         if not can_read(x):
             require(~faint if traced else scale != 0, NO_SCORE)
         elif faint.any():
             terms = log_prob(distribution, constant.masked_fill(faint, torch.nan), skip_nan=True)
             return x.where(faint, constant), score(terms)
-    return constant, score(log_prob(distribution, constant))
+    terms = log_prob(distribution, constant)
+    if (clamped := _clamped(factor, constant)) is not None:
+        terms = terms + (clamped.flatten(terms.ndim).sum(-1) if clamped.ndim > terms.ndim else clamped)
+    return constant, score(terms)
+
+
+def _clamped(factor: Any, x: Tensor) -> Tensor | None:
+    """What turns the log-density of a draw that was clamped to its range into the log of the mass beyond.
+
+    A small concentration c puts much of the mass there. The density goes as x^(c - 1), so that is -log c.
+    """
+    if isinstance(factor, Beta):
+        a, b, limits = factor.concentration1, factor.concentration0, torch.finfo(factor.concentration1.dtype)
+        # The last number below 1 stands for all that are up to 1.5 times as far from it.
+        top = (b * math.log(1.5) - b.log()).where(x >= 1 - limits.eps / 2, 0)
+        return top - a.where(x <= limits.tiny, 1).log()
+    if isinstance(factor, (Gamma, Dirichlet)):
+        c, least = (
+            factor.concentration,
+            x * factor.rate.detach().clamp(max=1) if isinstance(factor, Gamma) else x,
+        )
+        return -c.where(least <= 1.001 * torch.finfo(c.dtype).tiny, 1).log()
+    return None
 
 
 def guide_objective(log_guide: Tensor, log_weights: Tensor) -> Tensor:

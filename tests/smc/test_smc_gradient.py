@@ -236,6 +236,26 @@ def test_bounded_and_discontinuous_models(name):
         assert_mean(found, value, slack=0.02)
 
 
+ROUNDED = {
+    "tanh": lambda a: td.TransformedDistribution(td.Normal(9 * a, 5.0), td.TanhTransform()),
+    "affine, then tanh": lambda a: td.TransformedDistribution(
+        td.Normal(0.0, 1.0), [td.AffineTransform(9 * a, 5.0), td.TanhTransform()]
+    ),
+    "abs": lambda a: td.TransformedDistribution(td.Normal(a, 1.0), td.AbsTransform()),
+    "gamma": lambda a: td.Gamma(a / 100, 0.1),
+    "beta": lambda a: td.Beta(a / 10, a / 20),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_draws_that_round_to_a_bound_keep_their_score(name):
+    def build(a):
+        return make(lambda: ROUNDED[name](a))
+
+    pathwise = estimates(build, [2.0], num_particles=5000, gradient="pathwise")[1]
+    assert_mean(estimates(build, [2.0], num_particles=5000)[1] - pathwise, 0)
+
+
 def test_noise_that_rounding_loses_is_followed_along_its_path():
     def build(a):
         return make(

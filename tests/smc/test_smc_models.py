@@ -200,6 +200,18 @@ def test_a_single_precision_network_takes_double_precision_data():
     assert_mean((many(model, Y.double()) - exact(model, Y)[0]).exp(), 1)
 
 
+def test_single_precision_covariances_take_double_precision_data():
+    a, eye = torch.tensor(0.8, requires_grad=True), torch.eye(1)
+    model = SimpleNamespace(
+        initial=lambda: td.MultivariateNormal(torch.zeros(1), eye),
+        transition=lambda t, x: td.MultivariateNormal(a * x, 0.49 * eye),
+        observation=lambda t, x: td.LowRankMultivariateNormal(x @ eye, 0.3 * eye, 0.27 * eye[0]),
+    )
+    values, expected = many(model, Y.double()[:, None]), exact(Bootstrap(a), Y)[0]
+    assert_mean((values - expected).exp(), 1)
+    assert_close(torch.autograd.grad(values.mean(), a), torch.autograd.grad(expected, a), atol=0.15, rtol=0)
+
+
 class Tempered(td.Independent):
     def log_prob(self, value):
         return super().log_prob(value) / 10
