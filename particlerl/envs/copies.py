@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -44,7 +44,7 @@ class Tidy(gymnasium.Wrapper):
 
     def _read(self, info: dict[str, Any]) -> dict[str, Any]:
         read: dict[str, Any] = {
-            key: info[key] for key in _FLAGS if isinstance(info.get(key), bool | np.bool_)
+            key: bool(info[key]) for key in _FLAGS if isinstance(info.get(key), bool | np.bool_)
         }
         if self._classes and (mask := self._masks() if callable(self._masks) else info.get(MASK)) is not None:
             read[MASK] = flat_mask(mask, self._classes)
@@ -56,24 +56,30 @@ def copies(make: Factory, num_envs: int, limit: int | None) -> VectorEnv:
 
     `limit` replaces their own time limit.
     """
-    sized = "num_envs" in inspect.signature(make).parameters
-    make_all, make_one = (partial(make, num_envs=count) if sized else make for count in (num_envs, 1))
-    first = make_all()
+    sized = _takes_num_envs(make)
+    first = make(num_envs=num_envs) if sized else make()
     if isinstance(first, FiniteEnv | MountainHike) and first.num_envs == num_envs:
         first.max_episode_steps = limit or first.max_episode_steps
         return first
     if isinstance(first, VectorEnv):
         with closing(first):
-            makers = _unpacked(first, make_one)
+            makers = _unpacked(first, partial(make, num_envs=1) if sized else make)
         members = [makers[i % len(makers)]() for i in range(num_envs)]
     elif isinstance(first, gymnasium.Env):
-        members = [first, *(make_all() for _ in range(num_envs - 1))]
+        members = [first, *(make(num_envs=num_envs) if sized else make() for _ in range(num_envs - 1))]
     else:
         raise TypeError(f"it returned {type(first).__name__}, which is no environment of Gymnasium's")
     if len({id(member.unwrapped) for member in members}) < num_envs:
         raise ValueError("it returns the same object each time, and must make a new one")
     tidy = [partial(Tidy, _limited(member, limit) if limit else member) for member in members]
     return SyncVectorEnv(tidy, autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+def _takes_num_envs(make: Factory) -> bool:
+    try:
+        return "num_envs" in inspect.signature(make).parameters
+    except ValueError:  # a class of an extension module may have no signature
+        return False
 
 
 def _unpacked(envs: VectorEnv, make_one: Factory) -> list[Factory]:
@@ -84,7 +90,10 @@ def _unpacked(envs: VectorEnv, make_one: Factory) -> list[Factory]:
         kwargs = {
             key: x for key, x in envs.spec.kwargs.items() if key not in ("num_envs", "vectorization_mode")
         }
-        return [partial(gymnasium.make, envs.spec.id, **kwargs)]
+        make = partial(gymnasium.make, envs.spec.id, **kwargs)
+        with suppress(TypeError), make() as one:  # an id's vector may be another task, as Atari's is
+            if one.observation_space == envs.single_observation_space:
+                return [make]
 
     def single() -> Single:
         if (one := make_one()).num_envs != 1:

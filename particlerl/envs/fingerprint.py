@@ -1,6 +1,7 @@
 """A name for a function or class that makes environments, the same in every process that defines it."""
 
 import hashlib
+import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
@@ -44,9 +45,15 @@ def _described(value: Any, depth: int, used: frozenset[Any]) -> Any:
         return below((value.__func__, value.__self__))
     if isinstance(value, FunctionType):
         return _function(value, depth - 1)
-    entries = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    entries = value if isinstance(value, Mapping) else _attributes(value)
     keys = [key for key in entries if key in used] or entries
     return type(value).__qualname__, sorted(repr(below((key, entries[key]))) for key in keys)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Without private ones, or those of a logger and the like, which change while the task stays the same."""
+    machinery = type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"argparse", "types"}
+    return {} if machinery else {key: x for key, x in getattr(value, "__dict__", {}).items() if key[0] != "_"}
 
 
 def _function(function: FunctionType, depth: int) -> Any:

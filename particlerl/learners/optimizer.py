@@ -113,7 +113,7 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for p, slot in self.slots.items():
             momentum = self.state[p]["momentum_buffer"].lerp_(p.grad, 1 - self.MOMENTUM)
-            slot.copy_(p.grad.lerp(momentum, self.MOMENTUM))
+            torch.lerp(p.grad, momentum, self.MOMENTUM, out=slot)
         for batch, scales in self.batches:
             batch.copy_(_orthogonalized(batch)).mul_(scales * self.param_groups[0]["lr"])
         for p, slot in self.slots.items():

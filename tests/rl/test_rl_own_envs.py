@@ -1,5 +1,6 @@
 """Environments as people write them give the run that a tidy one gives."""
 
+import logging
 import random
 from argparse import Namespace
 from functools import partial
@@ -172,6 +173,21 @@ def test_a_table_of_one_s_own_is_stepped_as_arrays_with_its_discount(tmp_path):
     assert RunFolder(train(env, out=tmp_path, **tiny("rnn", episode_limit=4))).read_config().discount == 0.95
 
 
+def test_a_vector_that_is_another_task_than_its_id_is_not_replaced():
+    envs = make_envs(partial(gymnasium.make_vec, "ALE/Pong-v5"), 1)
+    assert envs.reset(seed=0)[0].shape == (1, 4, 84, 84)
+
+
+def test_an_environment_of_one_s_own_may_mark_its_blank_steps():
+    class Blinking(Counter):
+        def step(self, action):
+            return *super().step(action)[:-1], {"blank": np.bool_(self.age == 1)}
+
+    agent, _, stream = assemble(Blinking, flicker_rewards=True, stagger=0)
+    seen = [stream.step(agent.spaces.zero_action(4)) and stream.inputs.reward_seen[0, 0] for _ in range(2)]
+    assert seen == [False, True]
+
+
 def test_atari_takes_continuous_actions():
     _, learner, stream = assemble("ALE/Pong-v5", agent="rnn", env_kwargs={"continuous": True}, num_envs=2)
     assert learner.collect(stream).action.shape == (4, 2, 3)
@@ -207,9 +223,12 @@ def test_functions_that_make_other_tasks_have_other_names():
     def factories(steps):
         yield from (Counter, Dice, lambda: Counter(4), lambda: Counter(5), partial(Counter, 4), closure(4))
         yield from (partial(Counter, length=5), closure(5), closure(np.ones(2)), closure(np.zeros(2)))
+        yield lambda: log.debug("made") or Counter()
         yield from (reader(Namespace(length=length, steps=steps)) for length in (4, 5))
 
+    log = logging.getLogger("tasks")
     names = [env_name(factory) for factory in factories(10)]
+    logging.getLogger("tasks.other"), log.debug("between")
     assert len(set(names)) == len(names) and names == [env_name(factory) for factory in factories(20)]
 
 
