@@ -18,6 +18,7 @@ from particlerl.cli import plain_errors
 from particlerl.plot import curves
 
 TUNING_SEED = 100
+TUNED = {"rnn": {"minibatches": 2, "head_size": 64}}  # on this task, as the defaults were for the joint agent
 
 
 class Arm(NamedTuple):
@@ -67,6 +68,7 @@ class Run(NamedTuple):
     def job(self) -> Job:
         arm = self.arm
         settings = {"agent": arm.agent, "env_kwargs": {"noise": arm.noise}, **dict(arm.changes)}
+        settings |= TUNED.get(arm.agent, {})
         settings |= {"learning_rate": self.rate, "seed": self.seed, "steps": self.steps, "progress": False}
         return Job(self.folder, settings, self.episodes)
 
