@@ -196,7 +196,8 @@ void count_block(std::uint64_t state, int size, const T* count, const T* probabi
         p = min(1 - load(chances + i), load(chances + i));
         ordinary &= (p >= 0) & (round_down(n) == n);
       }
-      store(special + i, ordinary ? Doubles{} : !Binomial & (n > 0) ? n : splat(kNan<double>));
+      const Doubles nan = splat(kNan<double>), otherwise = Binomial ? nan : n > 0 ? n : nan;
+      store(special + i, ordinary ? Doubles{} : otherwise);
       n = ordinary ? n : Doubles{}, p = ordinary ? p : Doubles{};
       const auto large = (Binomial ? n * p : n) >= kInvertedBelow;
       const unsigned lanes = negative_lanes(large);
