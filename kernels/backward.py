@@ -198,7 +198,8 @@ def run(
     sources, targets = [tuple([x for x in leaves if x.numel()]) for leaves in (sources, targets)]
     num_samples = 0 if ancestors is None else ancestors.shape[-1]
     if not num_samples and targets:
-        torch._foreach_zero_(targets)
+        for target in targets:
+            target.zero_()
         return
     is_long = grads is not None and count > SIZES.row
     elements = rows * count + sum([target.numel() for target in targets])
