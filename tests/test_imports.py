@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "kernels": DESCRIPTIONS,
     "ops.backends": (*DESCRIPTIONS, "kernels", "_cpu", "_cuda"),
     "ops": (),
+    "smc.compiled": ("smc", "ops", "kernels", "_cpu"),
     "smc": ("ops",),
     "adapters": ("ops",),
     "info": ("ops",),

@@ -3,7 +3,8 @@
 namespace prl::PRL_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels = {all_in_unit_interval,
+const Kernels kKernels = {run_filter,
+                          all_in_unit_interval,
                           normalize,
                           normalize_backward,
                           resample,

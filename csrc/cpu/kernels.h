@@ -35,6 +35,7 @@ enum Dtype : int { kFloat32, kFloat64, kBfloat16 };
 enum Density : int { kNormal, kBernoulli, kProposal };
 enum Law : int { kBinomial, kPoisson, kGammaLaw };
 struct DensityPlan;
+struct FilterPlan;
 
 // Whether all values lie in [0, 1), or in [0, 1] if `closed`.
 using AllInUnitInterval = bool(Address values, bool wide, Index size, bool closed);
@@ -109,7 +110,26 @@ using NormRelu = void(bool narrow, Index steps, Index rows, Index channels, doub
 using NormReluBackward = void(bool narrow, Index steps, Index rows, Index channels, const NormArrays& arrays,
                               Address grad_result, Address grad, Address totals, int threads);
 
+// One call of a compiled filter: `steps` steps from `time`, whose observation is at `position`. `start`,
+// `last` and `every` (step) are each empty, or list the arrays of a `State` in the order of `Record` in
+// filter.cpp.
+struct FilterCall {
+  Index count, time, position, steps, seed;
+  int method;
+  bool auxiliary;
+  double threshold;
+  Address thresholds;
+  std::vector<Address> tables, start, last, every;
+  Address log_likelihood, gradients;
+  int threads;
+};
+
+// Returns the step and the number of the first failed check, or a step of -1. `check_signals` may throw.
+using FilterFault = std::pair<Index, int>;
+using RunFilter = FilterFault(const FilterPlan& plan, const FilterCall& call, void (*check_signals)());
+
 struct Kernels {
+  RunFilter* run_filter;
   AllInUnitInterval* all_in_unit_interval;
   Normalize* normalize;
   NormalizeBackward* normalize_backward;
@@ -134,6 +154,7 @@ struct Kernels {
 // The build compiles each kernel file once for each instruction set, with PRL_ISA as its namespace.
 #ifdef PRL_ISA
 namespace PRL_ISA {
+RunFilter run_filter;
 AllInUnitInterval all_in_unit_interval;
 Normalize normalize;
 NormalizeBackward normalize_backward;

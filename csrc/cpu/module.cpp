@@ -5,6 +5,7 @@
 #include "cpu/density_plan.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
+#include "cpu/program.h"
 
 namespace py = pybind11;
 
@@ -18,6 +19,27 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+
+// Lets Ctrl-C end a long call.
+static void check_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
+// Takes the members of a `FilterCall` as arguments.
+static auto with_call(RunFilter* run) {
+  using Addresses = std::vector<Address>;
+  return [run](const FilterPlan& plan, Index count, Index time, Index position, Index steps, Index seed,
+               int method, bool auxiliary, double threshold, Address thresholds, Addresses tables,
+               Addresses start, Addresses last, Addresses every, Address log_likelihood, Address gradients,
+               int threads) {
+    return run(
+        plan,
+        {count, time, position, steps, seed, method, auxiliary, threshold, thresholds, std::move(tables),
+         std::move(start), std::move(last), std::move(every), log_likelihood, gradients, threads},
+        check_signals);
+  };
+}
 }  // namespace prl
 
 PYBIND11_MODULE(_cpu, module) {
@@ -28,10 +50,21 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("prefer_huge_pages",
              [](Address data, Index bytes) { prefer_huge_pages(at<char>(data), bytes); });
 
+  module.attr("operations") = kOperationNames;
+  py::class_<Program>(module, "Program")
+      .def(py::init<const std::array<int, 5>&, std::vector<double>, const std::array<Program::Code, kLevels>&,
+                    std::vector<std::pair<int, int>>, int>());
+  py::class_<Stage>(module, "Stage").def(py::init<Program, std::optional<Program>, std::optional<Program>>());
+  py::class_<Site>(module, "Site").def(py::init<int, Index, Index, std::vector<Index>, Index>());
+  using Arrays = std::vector<FilterPlan::Array>;
+  py::class_<FilterPlan>(module, "FilterPlan")
+      .def(py::init<bool, Index, std::vector<Stage>, Arrays, std::vector<Site>, Arrays, Arrays, int>());
+
   py::list instruction_sets;
   const auto offer = [&](const char* name, const Kernels& kernels) {
     const py::call_guard<py::gil_scoped_release> no_gil;
     module.def_submodule(name)
+        .def("run_filter", with_call(kernels.run_filter), no_gil)
         .def("all_in_unit_interval", kernels.all_in_unit_interval, no_gil)
         .def("normalize", kernels.normalize, no_gil)
         .def("normalize_backward", kernels.normalize_backward, no_gil)

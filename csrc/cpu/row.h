@@ -100,6 +100,34 @@ class Row : public Tiling {
     combine();
   }
 
+  // Adds increments to tile t of the log-weights that were last weighed, in place and less a constant. With
+  // `equal`, those count as 0. Both arrays have room for whole vectors. Call `finish` after the last tile.
+  PRL_INLINE void add_to_tile(Index t, T* log_weights, const T* increments, bool equal) {
+    T* const out = log_weights + t * kTile;
+    const int n = size(t);
+    const Vector<T> shift = splat(equal ? T(0) : T(tile[t].offset - tile[t].top));
+    const auto old = [=](Index i) PRL_BODY { return equal ? Vector<T>{} : load(out + i) + shift; };
+    const auto masked = [](Vector<T> values, auto lanes) PRL_BODY {
+      return iota<T>() < T(lane_count<T>(lanes)) ? values : splat(-kInfinity<T>);
+    };
+    const Vector<T> base = find_top<T>(n, [=](Index i, auto lanes) PRL_BODY {
+      return masked(add_increment(old(i), load(increments + i)), lanes);
+    });
+    const auto centred = [=](Index i, auto lanes) PRL_BODY {
+      const Vector<T> values = masked(add_increment_centred(old(i), load(increments + i), base), lanes);
+      store(out + i, values);
+      return values;
+    };
+    // The largest of them is the rounding error of `base`, so that it is seldom worth a pass to find it.
+    if (std::abs(base[0]) < 1024) return sum_tile(t, base[0], Vector<T>{}, centred);
+    sum_tile(t, base[0], find_top<T>(n, centred), [=](Index i, auto) PRL_BODY { return load(out + i); });
+  }
+
+  PRL_INLINE void finish(const T* log_weights) {
+    values_ = log_weights;
+    combine();
+  }
+
   bool is_good() const { return total() > 0; }
   double ess() const { return effective_sample_size(total(), squares_, count); }
   double log_total() const { return sizeof(T) == 4 ? std::log(float(total())) : std::log(total()); }
@@ -133,20 +161,25 @@ class Row : public Tiling {
 
  private:
   PRL_INLINE void weigh_tile(Index t, double tile_base) {
+    const T* values = values_ + t * kTile;
+    const auto value = [=](Index i, auto lanes) PRL_BODY { return load(values + i, lanes, -kInfinity<T>); };
+    sum_tile(t, tile_base, find_top<T>(size(t), value), [=](Index i, auto lanes) PRL_BODY {
+      __builtin_prefetch(values + i + kTile);  // memory would otherwise idle during this pass
+      return value(i, lanes);
+    });
+  }
+
+  template <class Value>
+  PRL_INLINE void sum_tile(Index t, double tile_base, Vector<T> tile_top, Value value) {
     constexpr int kBlock =
         16 * kLanes<T>;  // sums on two levels stay well within the 2^-18 of the count bound
-    const T* values = values_ + t * kTile;
     const int n = size(t);
     const bool keep = tiles == 1;
-    const Vector<T> tile_top =
-        find_top<T>(n, [&](Index i, auto lanes) PRL_BODY { return load(values + i, lanes, -kInfinity<T>); });
     Vector<T> sum{}, squares{};
     for (int begin = 0; begin < n; begin += kBlock) {
       Vector<T> block_sum{}, block_squares{};
       for_vectors<T>(std::min(kBlock, n - begin), [&](Index i, auto lanes) PRL_BODY {
-        __builtin_prefetch(values + begin + i + kTile);  // memory would otherwise idle during this pass
-        const Vector<T> weight =
-            exp(load(values + begin + i, lanes, -kInfinity<T>) - tile_top, kNegligible<T>);
+        const Vector<T> weight = exp(value(begin + i, lanes) - tile_top, kNegligible<T>);
         if (keep) store(weights_ + begin + i, weight);
         block_sum += weight;
         block_squares += weight * weight;

@@ -84,6 +84,16 @@ PRL_INLINE Index scalar(Index value) {
 struct Whole {};
 
 template <class T>
+PRL_INLINE int lane_count(Whole) {
+  return kLanes<T>;
+}
+
+template <class T>
+PRL_INLINE int lane_count(int lanes) {
+  return lanes;
+}
+
+template <class T>
 PRL_INLINE Vector<T> load(const T* from, Whole = {}, Lane<Vector<T>> = 0) {
   Vector<T> vector;
   std::memcpy(&vector, from, sizeof vector);
@@ -215,6 +225,24 @@ PRL_INLINE void store_packed(T* to, Vector<T> values, unsigned lanes) {
                                        : _mm512_maskz_compress_epi64(lanes, (__m512i)values)));
 #else
   for (int i = 0; i < kLanes<T>; to += lanes >> i++ & 1) *to = values[i];
+#endif
+}
+
+// Whether a comparison holds in any lane.
+template <class Mask>
+PRL_INLINE bool any_lane(Mask mask) {
+  return negative_lanes((Floats)mask);
+}
+
+// Lane i of the result is lane sources[i], modulo their number, of `a` followed by `b`.
+template <class V, class Sources>
+PRL_INLINE V permute(V a, V b, Sources sources) {
+#ifdef __clang__
+  constexpr int kCount = kLanes<Lane<V>>;
+  return generate<Lane<V>>([=](int i)
+                               PRL_BODY { return (sources[i] & kCount ? b : a)[sources[i] & (kCount - 1)]; });
+#else
+  return __builtin_shuffle(a, b, sources);
 #endif
 }
 

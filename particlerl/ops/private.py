@@ -19,6 +19,15 @@ tree_flatten, tree_map, tree_unflatten = _pytree.tree_flatten, _pytree.tree_map,
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 """A context that sees every operator call."""
 
+
+class LightDispatchMode(TorchDispatchMode):
+    """The same, for code that `torch.compile` never sees. It spares the second that importing it takes."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 transforms_active = torch._C._are_functorch_transforms_active
 """Whether a `torch.func` transform is running."""
 

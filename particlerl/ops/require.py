@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from particlerl.ops.private import assert_async
+from particlerl.ops.private import assert_async, dispatch_modes
 
 
 def require(valid: Tensor, message: str, error: Callable[[], Exception] | None = None) -> None:
@@ -13,7 +13,7 @@ def require(valid: Tensor, message: str, error: Callable[[], Exception] | None =
 
     `error` builds a more exact exception for the CPU.
     """
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not dispatch_modes():
         valid = torch.func.debug_unwrap(valid)  # under `vmap`, all the calls at once
         if valid.is_cpu:
             if not valid.all():

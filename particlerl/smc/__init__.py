@@ -1,5 +1,6 @@
 """A batched, differentiable particle filter and its smoothers, for models written in plain PyTorch."""
 
+from particlerl.smc.compiled import CompileError
 from particlerl.smc.counts import EulerMultinomial, NegativeBinomial
 from particlerl.smc.distributions import log_prob
 from particlerl.smc.filter import ParticleFilter
@@ -9,6 +10,7 @@ from particlerl.smc.smooth import backward_sample, genealogy
 from particlerl.smc.state import Estimate, History, Run, State
 
 __all__ = [
+    "CompileError",
     "Estimate",
     "EulerMultinomial",
     "History",

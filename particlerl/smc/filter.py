@@ -12,6 +12,7 @@ from particlerl.ops.checks import check_count, generator_option
 from particlerl.ops.paths import stack_steps
 from particlerl.ops.private import sequence_number
 from particlerl.ops.step import Step, check_threshold, step
+from particlerl.smc import compiled
 from particlerl.smc.context import can_read, drawing_from, surely_finite, tracing
 from particlerl.smc.missing import heaviest, may_be_missing
 from particlerl.smc.model import Habits, Model, check_model
@@ -52,6 +53,9 @@ class ParticleFilter:
     Its log is differentiable in the model's parameters. With `gradient="score"` draws are constants that
     contribute the gradient of their log-density, which converges to the true score. `"pathwise"`
     differentiates through the draws instead, and so do `"drop"` and `"soft"`, which are those of `step`.
+
+    With `compile`, `run` traces the model once and filters the whole series in one native call. A model that
+    cannot be compiled raises `CompileError`, which names its line.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class ParticleFilter:
         gradient: str = "score",
         alpha: float = 0.5,
         generator: torch.Generator | None = None,
+        compile: bool = False,
     ) -> None:
         check_model(model)
         self.model: Any = model
@@ -76,7 +81,7 @@ class ParticleFilter:
             raise ValueError(f"gradient must be 'score', 'pathwise', 'drop' or 'soft', not {gradient!r}")
         generator_option(generator)
         self.method, self.ess_threshold, self.gradient, self.alpha = method, ess_threshold, gradient, alpha
-        self.generator = generator
+        self.generator, self.compile = generator, compile
         self._habits = Habits()
 
     def run(
@@ -95,6 +100,8 @@ class ParticleFilter:
         """
         count_steps(observations)
         check_state(state)
+        if self.compile:
+            return compiled.run(self, observations, state, summarize, history)
         return self.run_eagerly(observations, state, summarize, history)
 
     def run_eagerly(

@@ -1,0 +1,144 @@
+// A model's step as a program over the scalars of one particle, and a whole filter made of such programs.
+// `particlerl/smc/compiled/` writes them. Their constructors check every index, so any that they accept is
+// safe to run.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "common/portable.h"
+
+namespace prl {
+
+// X(name, the result for vectors a, b and c). Truth is 1 and falsehood 0.
+#define PRL_POINTWISE(X)             \
+  X(copy, a)                         \
+  X(add, a + b)                      \
+  X(sub, a - b)                      \
+  X(mul, (a * b))                    \
+  X(div, a / b)                      \
+  X(mul_add, (a * b) + c)            \
+  X(mul_sub, (a * b) - c)            \
+  X(sub_mul, c - a * b)              \
+  X(times, times(a, b))              \
+  X(neg, -a)                         \
+  X(abs, magnitude(a))               \
+  X(maximum, a != a ? a : max(a, b)) \
+  X(minimum, a != a ? a : min(a, b)) \
+  X(lt, truth(a < b))                \
+  X(le, truth(a <= b))               \
+  X(eq, truth(a == b))               \
+  X(ne, truth(a != b))               \
+  X(where, a != 0 ? b : c)           \
+  X(round, nearest(a))               \
+  X(floor, round_down(a))            \
+  X(sqrt, sqrt(a))                   \
+  X(exp, exp_any(a))                 \
+  X(expm1, expm1(a))                 \
+  X(log, log_any(a))                 \
+  X(log1p, log1p(a))                 \
+  X(pow, pow(a, b))                  \
+  X(tanh, tanh(a))                   \
+  X(sin, sine<false>(a))             \
+  X(cos, sine<true>(a))              \
+  X(atan2, atan2(a, b))              \
+  X(lgamma, lgamma(a))               \
+  X(erf, by_lane(a, a, kErf))        \
+  X(erfc, by_lane(a, a, kErfc))      \
+  X(erfinv, by_lane(a, a, kInverseErf))
+
+// X(name). `immediate` numbers a draw, a site or a fault.
+#define PRL_SPECIAL(X)                                              \
+  X(time)       /* t */                                             \
+  X(position)   /* the step's index among the observations */       \
+  X(particle)   /* the particle's index */                          \
+  X(uniform)    /* in (0, 1) */                                     \
+  X(normal)     /* standard */                                      \
+  X(binomial)   /* of count a and probability b */                  \
+  X(poisson)    /* of rate a */                                     \
+  X(gamma)      /* of concentration a */                            \
+  X(load)       /* element a of a site */                           \
+  X(accumulate) /* adds b to the gradient of element a of a site */ \
+  X(check)      /* a fault, unless |a| < b or the particle has a weight of 0 */
+
+#define PRL_ENUMERATE(name, ...) name,
+enum class Operation : int { PRL_POINTWISE(PRL_ENUMERATE) PRL_SPECIAL(PRL_ENUMERATE) kCount };
+#undef PRL_ENUMERATE
+
+extern const std::vector<const char*> kOperationNames;
+
+struct Instruction {
+  Operation operation;
+  int result, a, b, c, immediate;
+};
+
+// Code runs once a filter, once a step with a lane for each step, or with a lane for each particle.
+enum Level : int { kFilterLevel, kStepLevel, kParticleLevel, kLevels };
+
+// Slots are numbered in this order: inputs, outputs and registers, with a lane for each particle; series,
+// with a lane for each step; and uniforms, whose lanes are equal. The first uniforms are the constants.
+struct Program {
+  using Code = std::vector<std::array<int, 6>>;
+  Program(const std::array<int, 5>& slots, std::vector<double> constants,
+          const std::array<Code, kLevels>& code, std::vector<std::pair<int, int>> broadcasts, int pause);
+
+  int inputs, outputs, first_series, first_uniform, slots;
+  std::vector<double> constants;
+  std::array<std::vector<Instruction>, kLevels> code;
+  std::vector<std::pair<int, int>> broadcasts;  // each step copies its lane of a series to a uniform
+  int pause;                                    // the uniform that is true if the step must not resample
+  std::vector<int> read;                        // the inputs that the code uses
+};
+
+// One kind of step. A particle is `columns` numbers.
+struct Stage {
+  // From a particle, and its favour if there is a look-ahead, to the new particle, the draws that `backward`
+  // needs, and the log-increment. With no inputs, it starts the filter.
+  Program advance;
+  // From a particle to its favour, twice: to keep, and as a log-increment.
+  std::optional<Program> look_ahead;
+  // From the old particle, what `advance` made of it, the adjoints of the new one's differentiable columns
+  // and the weight of its descendants, to the adjoints of the old one.
+  std::optional<Program> backward;
+};
+
+enum Element : int { kFloat, kDouble, kInt64, kByte };
+
+// Calls body with a zero of the element's type.
+template <class Body>
+PRL_INLINE void with_element(int element, Body body) {
+  element == kFloat    ? body(0.0f)
+  : element == kDouble ? body(0.0)
+  : element == kInt64  ? body(Index{})
+                       : body(std::uint8_t{});
+}
+
+// Element i for filter f is element starts[f] + i stride of a table. There may be one start for all.
+struct Site {
+  int table;
+  Index size, stride;
+  std::vector<Index> starts;
+  Index gradient;  // where its elements lie in a filter's row of gradients, or -1
+};
+
+// Step i of a call runs stage i, or the last.
+struct FilterPlan {
+  using Array = std::pair<int, Index>;  // an `Element`, and how many: in a table, or in a leaf's event
+  FilterPlan(bool wide, Index filters, std::vector<Stage> stages, std::vector<Array> tables,
+             std::vector<Site> sites, std::vector<Array> start_leaves, std::vector<Array> leaves,
+             int weights);
+
+  bool wide;
+  Index filters;
+  std::vector<Stage> stages;
+  std::vector<Array> tables;
+  std::vector<Site> sites;
+  std::vector<Array> start_leaves, leaves;
+  int weights;                              // the `Element` of log-weights and the ESS
+  int columns = 0, made = 0, adjoints = 0;  // `made` counts the most that a step keeps of one particle
+  Index gradients = 0;
+};
+
+}  // namespace prl
