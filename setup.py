@@ -44,7 +44,9 @@ def cpu_module() -> tuple[list[Unit], list[str]]:
         instruction_sets["avx512"] = instruction_sets["avx2"] + [
             f"-mavx512{x}" for x in ("f", "bw", "dq", "vl")
         ]
-    once = [CSRC / "cpu" / f"{name}.cpp" for name in ("module", "memory", "threads", "density_plan", "program")]
+    once = [
+        CSRC / "cpu" / f"{name}.cpp" for name in ("module", "memory", "threads", "density_plan", "program")
+    ]
     kernels = sorted(set((CSRC / "cpu").glob("*.cpp")) - set(once))
     # The linker keeps the first copy of an inline library function, so the plainest code goes first.
     units = [Unit(source, compile_ + (BINDINGS if source.stem == "module" else [])) for source in once] + [
