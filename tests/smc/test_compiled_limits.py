@@ -205,11 +205,12 @@ def test_a_fault_at_run_time_names_the_line(expression, kind, message, tmp_path)
     ["x * 0 + math.cos(1.2 * t)", "x * 0 + torch.as_tensor(1.2 * t).cos()", "x * 0 + np.cos(1.2 * t)"],
 )
 def test_functions_of_t_compile(expression, tmp_path):
-    run = smc.ParticleFilter(model_with(expression, tmp_path), 2, compile=True).run(SERIES, history=True)
+    model = model_with(expression, tmp_path)
+    run = smc.ParticleFilter(model, 2, compile=True).run(SERIES, history=True)
     assert run.history.particles[1:, 0].tolist() == pytest.approx(
         [math.cos(1.2 * t) for t in range(1, 5)], abs=1e-6
     )
-    assert isinstance(math.cos, types.BuiltinFunctionType)
+    assert model.transition.__globals__["math"] is math
 
 
 class Learned(Base):

@@ -82,6 +82,7 @@ x.gather(-1, digit(x, 3)[..., None]) + F.embedding(digit(x, 20), table(x)) + F.o
 x.flatten(0, 1)[torch.arange(x.shape[0] * x.shape[1]), digit(x, 3).flatten()].view(x.shape[:2])
 x.scatter(-1, digit(x, 3)[..., None], 7.0) + x.scatter_add(-1, digit(x, 3)[..., None], x[..., :1]) + torch.bucketize(x, torch.tensor([-1.0, 0.5]).to(x))
 x * torch.arange(x.shape[1], device=x.device)[:, None] + torch.tensor([1.0, 2.0]).to(x)[:, None, None]
+x * table(x).repeat(3, 1)[torch.arange(x.shape[1])] + x[torch.arange(2)[:, None], torch.arange(x.shape[1]), digit(x, 3)][..., None]
 x @ torch.linalg.matrix_exp(table(x)[:3]) + torch.special.i0(table(x))[digit(x, 20)]
 prl.normal_log_prob(x.detach(), x.detach().flip(-1) / 2, x.detach().sigmoid(), event_dims=1)
 D.MultivariateNormal(x.sin(), square(x)).log_prob(x) + D.MultivariateNormal(x, precision_matrix=torch.eye(3).to(x) + 0.5).log_prob(x.cos())

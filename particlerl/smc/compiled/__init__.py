@@ -3,7 +3,8 @@
 | Module                                | Job                                                          |
 |---------------------------------------|--------------------------------------------------------------|
 | `operations`                          | The table of scalar operations                               |
-| `tracer`, `calls`, `tape`, `sources`  | Run the model on a few particles, and record each element    |
+| `tracer`, `tape`, `sources`           | Run the model on a few particles, and record each element    |
+| `calls`, `frames`, `numbers`          | The Python around the operators, and what stands for t       |
 | `pointwise`, `reductions`, `lookups`  | Torch's operators in terms of the table                      |
 | `extract`, `graph`, `gradient`        | One particle's expressions, and their derivatives            |
 | `stages`, `snapshot`                  | Trace the filter's rules, and see when a trace is stale      |

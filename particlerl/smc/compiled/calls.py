@@ -1,23 +1,15 @@
-"""Watches the Python side of a trace: which code runs, and the calls that bypass torch's dispatcher."""
+"""Watches the calls of torch that would look at a value without the dispatcher, where no tracer sees it."""
 
-import functools
-import inspect
-import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import CodeType, FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Geometric, constraints
-from torch.distributions.utils import lazy_property
 from torch.overrides import TorchFunctionMode
 
-from particlerl.ops.private import dispatch_modes
-from particlerl.smc.compiled.errors import CompileError, Line, in_model
+from particlerl.smc.compiled.errors import CompileError
+from particlerl.smc.compiled.numbers import Number
 from particlerl.smc.compiled.tracer import CONSTANT, READS_VALUE, Tracer
 
 _READERS = {
@@ -26,111 +18,6 @@ _READERS = {
     "__complex__",
 }  # fmt: skip
 _CONSTRUCTORS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}  # where their data is
-_MATH = {
-    "sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "sin", "cos", "tan", "asin", "acos",
-    "atan", "atan2", "sinh", "cosh", "tanh", "erf", "lgamma",
-}  # fmt: skip
-_LAZY = lazy_property.__get__.__code__, functools.cached_property.__get__.__code__
-
-
-class Frames:
-    """Knows the code that has run, and where in it the model is."""
-
-    def __init__(self) -> None:
-        self.codes: set[CodeType] = set()
-        self._root: FrameType | None = None
-        self._last: FrameType | None = None
-        self._methods: dict[str, FrameType] = {}
-        self._cached: list[tuple[dict[str, Any], set[str]]] = []
-
-    def locate(self) -> Line | None:
-        """The model's running line, or else the one on which it last returned."""
-        frame = (self._root and self._innermost(sys._getframe(1))) or self._last
-        return frame and Line.of(frame)
-
-    def end_of(self, *methods: str) -> Line | None:
-        """The line on which the first of the model's `methods` that has run last returned."""
-        return next((Line.of(self._methods[name]) for name in methods if name in self._methods), None)
-
-    def _innermost(self, frame: FrameType | None) -> FrameType | None:
-        while frame is not None and frame is not self._root:
-            if in_model(frame):
-                return frame
-            frame = frame.f_back
-        return None
-
-    def _called(self, frame: FrameType, event: str, arg: Any) -> None:
-        code = frame.f_code
-        self.codes.add(code)
-        if code in _LAZY:
-            attributes = getattr(frame.f_locals["instance"], "__dict__", {})
-            self._cached.append((attributes, set(attributes)))
-        elif (
-            in_model(frame)
-            and not code.co_flags & inspect.CO_GENERATOR
-            and self._innermost(frame.f_back) is None
-        ):
-            self._last = self._methods[code.co_name] = frame
-
-    @contextmanager
-    def watching(self, root: FrameType) -> Iterator[None]:
-        """Afterwards, what lazy properties have cached is forgotten: it is the trace's, not the model's."""
-        self._root, debugger = root, sys.gettrace()
-        if debugger is None or not getattr(debugger, "follows_lines", False):
-            sys.settrace(self._called)
-        try:
-            yield
-        finally:
-            sys.settrace(debugger)
-            self._root = None
-            for attributes, before in self._cached:
-                for name in attributes.keys() - before:
-                    del attributes[name]
-            self._cached.clear()
-
-
-class Number(Tensor):
-    """Stands for t, and for what Python would compute from it."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # results are plain tensors
-
-    def __hash__(self) -> int:
-        return hash(int(self))
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        function = getattr(torch, ufunc.__name__, None)
-        if function is None or method != "__call__" or kwargs or any(np.ndim(x) for x in args):
-            int(self)  # raises, and names the line
-        return _as_python(function, *args)
-
-
-for _name in "add", "sub", "mul", "mod", "truediv", "floordiv":  # `t -= 1` makes a new number
-    setattr(Number, f"__i{_name}__", getattr(Tensor, f"__{_name}__"))
-
-
-def _as_python(function: Any, *args: Any) -> Number:
-    """A function of numbers, in the precision of Python's."""
-    device = next(x.device for x in args if isinstance(x, Tensor))
-    reals = [torch.as_tensor(x, dtype=torch.float64, device=device).detach().reshape(()) for x in args]
-    return function(*reals).as_subclass(Number)
-
-
-@contextmanager
-def tensors_in_math() -> Iterator[None]:
-    """Lets `math.cos(1.2 * t)` be traced. For plain numbers the functions stay as they are, in any thread."""
-    originals = {name: getattr(math, name) for name in _MATH}
-
-    def call(name: str, *args: Any) -> Any:
-        traced = dispatch_modes() and any(isinstance(x, Tensor) for x in args)
-        if not traced or len(args) != 1 + (name in ("pow", "atan2")):
-            return originals[name](*args)
-        return _as_python(getattr(torch, name), *args)
-
-    vars(math).update({name: functools.partial(call, name) for name in _MATH})
-    try:
-        yield
-    finally:
-        vars(math).update(originals)
 
 
 class Calls(TorchFunctionMode):

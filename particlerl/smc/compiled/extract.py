@@ -27,7 +27,7 @@ class _Mixes(Exception):
 
 
 class Site(NamedTuple):
-    """Element i for filter f is element starts[f] + i · stride of a source. There may be one start for all."""
+    """Element i for filter f is element starts[f] + i · stride of a source. All may share one start."""
 
     source: Source
     size: int

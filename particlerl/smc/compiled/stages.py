@@ -4,9 +4,8 @@ import math
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +13,13 @@ import torch
 from torch import Tensor
 
 from particlerl.ops.private import pytree
-from particlerl.smc.compiled.calls import Calls, Frames, Number, tensors_in_math
-from particlerl.smc.compiled.errors import CompileError, GradientError, Line, in_model
+from particlerl.smc.compiled.calls import Calls
+from particlerl.smc.compiled.errors import CompileError, GradientError
 from particlerl.smc.compiled.extract import Catalogue, Extractor
+from particlerl.smc.compiled.frames import Frames
 from particlerl.smc.compiled.gradient import differentiate
 from particlerl.smc.compiled.graph import PARTICLE, Node, fuse, values_of
+from particlerl.smc.compiled.numbers import Number
 from particlerl.smc.compiled.snapshot import Snapshot, Unwatched, names_in
 from particlerl.smc.compiled.tracer import Tracer
 from particlerl.smc.context import drawing_from
@@ -27,7 +28,7 @@ from particlerl.smc.trees import at, tensors
 
 _COUNTS = 19, 23, 29, 31, 37, 41, 43, 47  # of traced particles: sizes that an axis of a model seldom has
 _MOST_STAGES = 6
-_ONE_AT_A_TIME = threading.RLock()  # a trace borrows torch's generator, and the module `math`
+_ONE_AT_A_TIME = threading.RLock()  # a trace borrows torch's generator, and the model's `math`
 
 
 class Leaf(NamedTuple):
@@ -166,7 +167,7 @@ class _Pass:
         # The tracer runs random operators for their shapes, which must not move the user's generator.
         with drawing_from(torch.Generator(self.problem.device)), self.frames.watching(sys._getframe(2)):
             try:
-                with tensors_in_math(), self.tracer, Calls(self.tracer):
+                with self.tracer, Calls(self.tracer):
                     yield
             except (TypeError, ValueError) as error:
                 error.add_note(f"The model was being traced with {self.shape[-1]} particles, and t a tensor.")
@@ -259,30 +260,6 @@ def _surroundings(problem: Problem, names: frozenset[str]) -> Snapshot:
     return snapshot
 
 
-def _find_side_effect(run: Callable[[], Any], look: Callable[[], Snapshot]) -> Line | None:
-    """Runs the trace again, and looks after each of the model's lines for a change."""
-    before, last = look(), None
-
-    def follow(frame: FrameType, event: str, arg: Any) -> Any:
-        nonlocal last
-        if not in_model(frame):
-            return None
-        if last is not None and not look().is_like(before):
-            raise CompileError("", last)
-        last = Line.of(frame.f_back if event == "return" and in_model(frame.f_back) else frame)  # type: ignore[arg-type]
-        return follow
-
-    follow.follows_lines, debugger = True, sys.gettrace()  # type: ignore[attr-defined]
-    sys.settrace(follow)
-    try:
-        run()
-    except CompileError as error:
-        return error.line
-    finally:
-        sys.settrace(debugger)
-    return None
-
-
 def _lowered(program: Program, values: dict[Node, Node], draws: Sequence[Node] = ()) -> Program:
     """The program as it is to run. A particle that this step kills may fail any check."""
     *particle, increment = [values[node] for node in program.outputs]
@@ -330,12 +307,10 @@ def trace(problem: Problem) -> Traced:
         first = run()
         names = names_in(frames.codes)
         before, second = _surroundings(problem, names), run()
-        # Another thread may have drawn from NumPy meanwhile, in which case no line is to blame.
-        if not _surroundings(problem, names).is_like(before) and (
-            line := _find_side_effect(run, lambda: _surroundings(problem, names))
-        ):
-            message = "the model changes something outside itself, or uses randomness that is not torch's"
-            raise CompileError(f"{message}. A compiled filter would do that once, not at every step", line)
+        if not (after := _surroundings(problem, names)).is_like(before):
+            # This raises, unless no line is to blame because it was another thread that drew from NumPy.
+            frames.has_changed = lambda: not _surroundings(problem, names).is_like(after)
+            run()
     for one, other in zip(first.roots(), second.roots(), strict=False):
         if one is not other:
             message = "this uses the number of particles, or randomness that is not torch's"

@@ -328,7 +328,9 @@ class Tracer(LightDispatchMode):
             harmless = torch.zeros_like
         if harmless is not None:
             first = 1 if in_place else 0
-            safe = map_arguments(lambda x: x if x.storage.is_known else harmless(x.tensor), Use, args[first:])
+            safe = map_arguments(
+                lambda x: x if x.storage.kind == CONSTANT else harmless(x.tensor), Use, args[first:]
+            )
             args, kwargs = [*args[:first], *safe], {k: v for k, v in kwargs.items() if k != "generator"}
         try:
             return _call(func, args, kwargs)
@@ -392,7 +394,9 @@ class Tracer(LightDispatchMode):
 
     def _look_up(self, name: str, source: Use, *args: Any) -> Array:
         def convert(use: Use) -> Any:
-            return use.tensor.cpu().numpy() if use.storage.is_known else self._array(use)
+            # The particle's own index pairs it with its row, or else is an index like any other.
+            pairs = use.storage.is_known and self.particles in source.tensor.shape
+            return use.tensor.cpu().numpy() if pairs or use.storage.kind == CONSTANT else self._array(use)
 
         first, *rest = map_arguments(convert, Use, args)
         rank = source.tensor.ndim
