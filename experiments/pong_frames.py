@@ -1,10 +1,9 @@
-"""Does a trained model explain unblanked frames better than the per-pixel mean of all frames?
+"""Does a trained model know where things are in the frames that flicker hid from it?
 
-    python -m particlerl.train --env ALE/Pong-v5 --flicker 0.5 --preset paper --steps 20000 --out runs/pong
     python experiments/pong_frames.py runs/pong
 
-Each row is a Bernoulli log-likelihood in nats a frame, over the unblanked frames of fresh games.
-The means are fitted to those same games, which favours them. Exits 1 if the model's bound loses.
+Each row is the log-likelihood of the hidden frames' foreground, in nats a frame, on fresh games. The two
+baselines are fitted to those same frames, which favours them. Exits 1 unless the model beats both.
 """
 
 import sys
@@ -16,36 +15,49 @@ import torch.nn.functional as F
 import tyro
 
 from particlerl.agents import load
+from particlerl.cli import plain_errors
+from particlerl.config import UsageError
 from particlerl.evaluate import play, trial
-from particlerl.nn.encoder import brightness
+from particlerl.nn.foreground import CELL
 
 
-def log_likelihood(frames: torch.Tensor, means: torch.Tensor) -> float:
-    return -F.binary_cross_entropy(means.expand_as(frames), frames, reduction="sum").item() / len(frames)
+def log_likelihood(cells: torch.Tensor, means: torch.Tensor) -> float:
+    return -F.binary_cross_entropy(means.expand_as(cells), cells, reduction="sum").item() / len(cells)
 
 
-def main(folder: Path, /, envs: int = 4, steps: int = 250, seed: int = 0) -> None:
+def frequencies(cells: torch.Tensor, among: torch.Tensor) -> torch.Tensor:
+    """How often each cell is foreground, over the frames in which `among` marks it."""
+    return (cells * among).sum(0) / among.sum(0).clamp_min(1)
+
+
+def main(folder: Path, /, envs: int = 8, steps: int = 1000, seed: int = 0) -> None:
     agent, rows = load(folder), []
-    with trial(agent, envs, seed) as stream:
-        for inputs, state, draws, belief in islice(play(agent, stream), steps):
-            means = agent.network.belief.reconstruct(inputs, state, draws)["image0"][0]
-            mixed = torch.einsum("bk,bkchw->bchw", belief.log_weights[0].exp(), means).clamp(0, 1)
-            rows.append((brightness(inputs.observation["image0"][0]), mixed, belief.log_evidence[0]))
-    frames, reconstructions, bounds = (torch.cat(column) for column in zip(*rows, strict=True))
-    shown = frames.flatten(1).any(1)
-    targets = frames[shown]
-    bound, baseline = bounds[shown].mean().item(), log_likelihood(targets, frames.mean(0))
-    print(f"{len(targets)} unblanked frames of {len(frames)}")
-    for name, score in {
-        "per-pixel mean of all frames": baseline,
-        "the model's SMC bound, which also pays for z, the reward and the action": bound,
-        "the model's reconstruction": log_likelihood(targets, reconstructions[shown]),
-        "per-pixel mean of the unblanked frames": log_likelihood(targets, targets.mean(0)),
-        "each frame itself, the best possible": log_likelihood(targets, targets),
-    }.items():
+    belief = agent.network.belief
+    if not (agent.config.get("foreground") and hasattr(belief, "reconstruct")):
+        raise UsageError(f"{folder} has no model of the foreground: that takes joint or dvrl, on pixels")
+    last = torch.zeros(())
+    with trial(agent, envs, seed, flicker=0.5) as stream:
+        for inputs, state, draws, output in islice(play(agent, stream), steps):
+            cells = belief.emissions["image0"].target(stream.unhidden()["image0"][0])
+            means = belief.reconstruct(inputs, state, draws)["image0"][0, ..., ::CELL, ::CELL].flatten(2)
+            mixed = torch.einsum("bk,bkc->bc", output.log_weights[0].exp(), means).clamp(0, 1)
+            shown = inputs.observation["image0"][0].flatten(1).amax(1) > 0
+            last = torch.where(shown[:, None], cells, last)
+            rows.append((cells[~shown], mixed[~shown], last[~shown]))
+    cells, means, last = (torch.cat(column) for column in zip(*rows, strict=True))
+    scores = {
+        "each cell's frequency": log_likelihood(cells, cells.mean(0)),
+        "the same, given that cell in the last frame shown": log_likelihood(
+            cells, frequencies(cells, 1 - last).lerp(frequencies(cells, last), last)
+        ),
+    }
+    best, scores["the model"] = max(scores.values()), log_likelihood(cells, means)
+    print(f"{len(cells)} hidden frames")
+    for name, score in scores.items():
         print(f"{score:9.1f}  {name}")
-    sys.exit(bound <= baseline)
+    sys.exit(scores["the model"] <= best)
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    with plain_errors():
+        tyro.cli(main, description=__doc__)

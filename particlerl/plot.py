@@ -107,24 +107,26 @@ def paths(folders: Folders, episodes: int = 8, seed: int = 0, *, trust: bool = F
 def frames(
     folder: str | Path, count: int = 8, skip: int = 60, seed: int = 0, *, trust: bool = False
 ) -> Figure:
-    """Consecutive frames as the agent saw them, above its particles' weighted reconstruction."""
+    """Consecutive frames as they were, as the agent saw them, and as its weighted particles imagine them."""
     agent = load(folder, trust=trust)
     belief = agent.network.belief
     if not isinstance(belief, ParticleFilter) or not agent.spaces.images:
         raise UsageError(f"{folder} has no model of frames: that takes joint or dvrl, on pixels")
-    figure = Figure(figsize=(1.4 * count, 3), layout="constrained")
-    grid = figure.subplots(2, count, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    figure = Figure(figsize=(1.4 * count, 4.3), layout="constrained")
+    grid = figure.subplots(3, count, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     with trial(agent, 1, seed) as stream:
         for column, moment in zip(grid.T, islice(play(agent, stream), skip, None), strict=False):
             means = belief.reconstruct(moment.inputs, moment.state, moment.draws)["image0"][0, 0]
             mixed = (moment.belief.log_weights[0, 0].exp()[:, None, None, None] * means).sum(0)
-            for axes, image in zip(
-                column, (brightness(moment.inputs.observation["image0"][0, 0]), mixed), strict=True
-            ):
+            true, seen = (
+                brightness(x["image0"][0, 0]) for x in (stream.unhidden(), moment.inputs.observation)
+            )
+            for axes, image in zip(column, (true, seen, mixed), strict=True):
                 pixels = image.permute(1, 2, 0).clamp(0, 1) if len(image) == 3 else image[-1]
                 axes.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1)
-    grid[0, 0].set_ylabel("observed")
-    grid[1, 0].set_ylabel("reconstructed")
+    model = "model's foreground" if agent.config.foreground else "reconstructed"
+    for axes, label in zip(grid[:, 0], ("true", "observed", model), strict=True):
+        axes.set_ylabel(label)
     return figure
 
 

@@ -18,26 +18,30 @@ class Family(NamedTuple):
     wide: Layer
 
 
-# DVRL's sizes for Atari, and rollouts that keep K decoded frames a step in memory. Not tuned.
+# Tuned on flickering Pong.
 PIXELS: Layer = {
-    "threads": 0,
-    "hidden_size": 256,
-    "latent_size": 32,
-    "latent_layer_size": 256,
-    "action_layer_size": 128,
-    "head_size": 256,
-    "num_envs": 16,
-    "rollout": 32,
+    "foreground": True,
+    "particles": 4,
+    "hidden_size": 128,
+    "latent_size": 8,
+    "latent_layer_size": 32,
+    "action_layer_size": 16,
+    "head_size": 128,
+    "num_envs": 64,
+    "rollout": 16,
+    "epochs": 2,
     "minibatches": 4,
+    "clip_range": 0.25,
     "discount": 0.99,
-    "gae_lambda": 0.95,
-    "entropy_coef": 0.01,
-    "elbo_coef": 0.1,
-    "optimizer": "adam",
-    "learning_rate": 3e-4,
+    "gae_lambda": 0.9,
+    "value_coef": 0.25,
+    "entropy_coef": 0.015,
+    "elbo_coef": 0.5,
+    "learning_rate": 3e-3,
 }
 
-ATARI: Layer = {"clip_rewards": True, "stagger": 0}
+# The emulators have threads of their own, and so can run beside the learner.
+ATARI: Layer = {"clip_rewards": True, "stagger": 0, "overlap": True}
 
 # Few, large updates, which keep a GPU and many cores of emulators busy. Not tuned.
 WIDE: Layer = {
@@ -53,6 +57,7 @@ WIDE: Layer = {
 PAPER: Layer = {
     "threads": 0,
     "algorithm": "a2c",
+    "overlap": False,
     "num_envs": 16,
     "rollout": 5,
     # DVRL cuts its graph every 50 steps, so a loss reaches back 25 steps on average.
@@ -86,6 +91,8 @@ PAPER: Layer = {
 }
 
 PAPER_PIXELS: Layer = {
+    "foreground": False,
+    "clip_range": 0.2,
     "particles": 15,
     "hidden_size": 256,
     "latent_size": 256,

@@ -11,14 +11,14 @@ from particlerl.beliefs.rnn import RecurrentSettings
 from particlerl.config import Config
 from particlerl.envs.inputs import Inputs
 from particlerl.nn.convolutions import DQN_CONVOLUTIONS
-from particlerl.nn.encoder import InputEncoder, ObservationEncoder, ObservationSettings
+from particlerl.nn.encoder import ImageSettings, InputEncoder, ObservationEncoder
 from particlerl.nn.layers import StateSettings, full_precision
 from particlerl.spaces import Spaces
 
 MEMORY = 20
 
 
-class ObservationLSTMSettings(StateSettings, ObservationSettings):
+class ObservationLSTMSettings(StateSettings, ImageSettings):
     """The recurrent belief"""
 
 

@@ -13,7 +13,7 @@ from particlerl.beliefs.base import Belief, BeliefOutput, ParticleSettings, Tens
 from particlerl.config import Config, UsageError, equals, setting
 from particlerl.envs.inputs import MASK, Inputs
 from particlerl.nn import fused
-from particlerl.nn.decoder import ImageModel, ModelSettings, RewardModel, observation_models
+from particlerl.nn.decoder import ModelSettings, RewardModel, observation_models
 from particlerl.nn.encoder import Codes, InputEncoder, has_batch_norm
 from particlerl.nn.layers import GRUCell, dense, full_precision, gaussian, split_mlp
 from particlerl.ops.noise import randn
@@ -144,11 +144,10 @@ class ParticleFilter(Belief):
         return {"h": last.h, "code": last.code} | _masks(inputs, state)[1]
 
     def reconstruct(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
-        """Each particle's mean of each image, [T, B, K, C, H, W] in [0, 1]."""
+        """Each particle's mean of each image, or of its `foreground`: [T, B, K, C, H, W] in [0, 1]."""
         codes = self.encoder(inputs)
         action, _, source = self._conditions(codes, self._propagate(codes, state, draws))
-        images = {key: model for key, model in self.emissions.items() if isinstance(model, ImageModel)}
-        return {key: model.logits(action, source).sigmoid() for key, model in images.items()}
+        return {key: self.emissions[key].mean(action, source) for key in self.spaces.images}
 
     def _propagate(self, codes: Codes, state: Tensors, draws: Tensors) -> _Paths:
         return _Paths(

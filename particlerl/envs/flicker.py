@@ -10,7 +10,10 @@ from particlerl.config import UsageError
 
 
 class Flicker(VectorWrapper):
-    """Zeroes each Box observation with the given probability, and marks it in `info["blank"]`."""
+    """Zeroes each Box observation with the given probability, and marks it in `info["blank"]`.
+
+    `unhidden` holds the last observations as they were.
+    """
 
     def __init__(self, env: VectorEnv, probability: float) -> None:
         super().__init__(env)
@@ -47,6 +50,6 @@ class Flicker(VectorWrapper):
         return self._coins.random(self.num_envs) < self.probability
 
     def _hide(self, observations: np.ndarray) -> np.ndarray:
-        observations = observations.copy()
+        self.unhidden, observations = observations, observations.copy()
         observations[self._blank] = 0
         return observations

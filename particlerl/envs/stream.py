@@ -9,6 +9,7 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from particlerl.envs.atari import Atari
+from particlerl.envs.flicker import Flicker
 from particlerl.envs.inputs import MASK, EnvFailure, Inputs, Preprocessor, empty_entries, to_device
 from particlerl.envs.make import own_discount
 
@@ -89,6 +90,13 @@ class Stream:
         return Transition(
             to_device(reward, device), to_device(terminated, device), to_device(truncated, device), final
         )
+
+    def unhidden(self) -> dict[str, Tensor]:
+        """`inputs.observation` as it would be without flicker."""
+        if not isinstance(self.envs, Flicker):
+            return self.inputs.observation
+        arrays, no = self.spaces.split(self.envs.unhidden), np.zeros(self.envs.num_envs, bool)
+        return self.preprocess(arrays, self.inputs.action[0], np.zeros(len(no)), no, no).observation
 
     def render(self) -> Any:
         """A picture of each environment."""

@@ -29,6 +29,7 @@ from particlerl.learners.base import Learner, LearnerSettings, Runtime, finite_m
 from particlerl.learners.network import ActorCritic, ActorCriticSettings, Output
 from particlerl.learners.optimizer import Optimizer, OptimizerSettings
 from particlerl.learners.value import average_advantages, generalized_advantages
+from particlerl.nn.foreground import update_backgrounds
 from particlerl.ops.private import tree_map
 
 
@@ -214,6 +215,7 @@ class ActorCriticLearner(Learner):
         `meanwhile` is called in each step, once the actions are on their way.
         """
         settings, steps = self.settings, []
+        update_backgrounds(self.network.belief, stream.inputs.observation)
         state = self._state if outputs is None else self._replay_history()
         choose = self._graphed_choose if outputs is None else partial(self._choose, outputs=outputs)
         for _ in range(settings.rollout):

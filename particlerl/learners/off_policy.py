@@ -15,6 +15,7 @@ from particlerl.envs.stream import Stream, Transition
 from particlerl.learners.base import Learner, LearnerSettings, Network, Runtime, finite_means
 from particlerl.learners.replay import Replay, Windows
 from particlerl.learners.ring import Rows
+from particlerl.nn.foreground import update_backgrounds
 from particlerl.spaces import Spaces
 
 
@@ -151,6 +152,7 @@ class OffPolicyLearner(Learner):
     def collect(self, stream: Stream) -> None:
         """Act for a rollout. A step is stored once its belief is known, so the last outcome waits."""
         network, steps, finals, cuts = self.network, [], [], []
+        update_backgrounds(network.belief, stream.inputs.observation)
         with torch.inference_mode():
             for _ in range(self.settings.rollout):
                 output, _ = network.step(stream.inputs, self._state)

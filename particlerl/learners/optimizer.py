@@ -91,7 +91,7 @@ class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised, and scaled to the size of Adam's steps (Jordan et al., 2024).
 
     `torch.optim.Muon` takes the same steps in twice the time, and cannot be captured in a CUDA graph. Here
-    matrices whose shorter sides are equal make one batch. Columns of zeros pad them, which changes nothing.
+    matrices with equal short sides and similar long ones make one batch, padded with columns of zeros.
     """
 
     MOMENTUM = 0.95
@@ -100,8 +100,9 @@ class Muon(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": lr})
         self.batches: list[tuple[Tensor, Tensor]] = []  # [N, short side, longest side], and N scales
         self.slots: dict[Any, Tensor] = {}
-        for side in sorted({min(p.shape) for p in parameters}):
-            members = [p for p in parameters if min(p.shape) == side]
+        kinds = {p: (min(p.shape), max(p.shape) // 512) for p in parameters}
+        for side, length in sorted(set(kinds.values())):
+            members = [p for p in parameters if kinds[p] == (side, length)]
             batch = members[0].new_zeros(len(members), side, max(max(p.shape) for p in members))
             scales = batch.new_tensor([0.2 * math.sqrt(max(p.shape)) for p in members])
             self.batches.append((batch, scales[:, None, None]))

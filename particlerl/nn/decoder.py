@@ -14,6 +14,7 @@ import particlerl as prl
 from particlerl.config import Config, Count, Positive, When, setting
 from particlerl.nn.convolutions import deconvolution_layers, feature_maps
 from particlerl.nn.encoder import EncoderSettings, brightness, has_batch_norm
+from particlerl.nn.foreground import ForegroundModel
 from particlerl.nn.layers import (
     OverTime,
     SplitLinear,
@@ -102,6 +103,9 @@ class ImageModel(nn.Module):
         """[T, B, K, C, H, W]."""
         return self.net.rest[-1].assemble(self.net(self.net.share(action), features))
 
+    def mean(self, action: Tensor, features: Tensor) -> Tensor:
+        return self.logits(action, features).sigmoid()
+
     def log_prob(self, action: Tensor, features: Tensor, value: Tensor) -> Tensor:
         last, value = self.net.rest[-1], value.unsqueeze(2)
         if any(last.output_padding):
@@ -111,10 +115,14 @@ class ImageModel(nn.Module):
         return prl.bernoulli_log_prob(brightness(value), logits, event_dims=3)
 
 
-def observation_models(features: int, spaces: Spaces, config: Config) -> dict[str, VectorModel | ImageModel]:
+def observation_models(features: int, spaces: Spaces, config: Config) -> dict[str, nn.Module]:
     """A model for each key of `Inputs.observation`."""
-    models: dict[str, VectorModel | ImageModel] = {
-        key: ImageModel(features, part.image_shape, config) for key, part in spaces.images.items()
+    settings = config.of(ModelSettings)
+    models: dict[str, nn.Module] = {
+        key: ForegroundModel(settings.action_layer_size, features, key, part.image_shape)
+        if settings.foreground
+        else ImageModel(features, part.image_shape, config)
+        for key, part in spaces.images.items()
     }
     if spaces.vector_size:
         classes = [count for part in spaces.parts("categorical") for count in part.classes]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from particlerl.config import Config, Count, Settings, When, setting
 from particlerl.envs.inputs import Inputs
 from particlerl.nn.convolutions import CONVOLUTIONS, Stack, convolution_layers, feature_maps
+from particlerl.nn.foreground import WIDTH, ForegroundEncoder
 from particlerl.nn.layers import RELU_GAIN, OverTime, activation, dense, linear
 from particlerl.spaces import Spaces
 
@@ -23,7 +24,18 @@ class ObservationSettings(Settings):
     )
 
 
-class EncoderSettings(ObservationSettings):
+class ImageSettings(ObservationSettings):
+    """The encoder of observations"""
+
+    foreground: bool = setting(
+        False,
+        "Encode and model how images differ from their running mean, with light networks. Otherwise, their "
+        "brightness, with the published ones.",
+        when=When("images", lambda config: config.task.pixels),
+    )
+
+
+class EncoderSettings(ImageSettings):
     """The encoder of observations, actions and rewards"""
 
     action_layer_size: Count = setting(32, "Width of the codes of the action and the reward.")
@@ -63,6 +75,10 @@ class ObservationEncoder(nn.ModuleDict):
         width, norm = config.of(ObservationSettings).layer_size, has_batch_norm(config)
         self.size = 0
         for key, part in spaces.images.items():
+            if config.of(ImageSettings).foreground and frames == 1:
+                self[key] = ForegroundEncoder(key, part.image_shape)
+                self.size += WIDTH
+                continue
             shape = (frames * part.image_shape[0], *part.image_shape[1:])
             self[key] = OverTime(*convolution_layers(shape, norm, convolutions), nn.Flatten(), event_dims=3)
             self.size += math.prod(feature_maps(shape, convolutions)[-1])
@@ -74,7 +90,12 @@ class ObservationEncoder(nn.ModuleDict):
 
     def forward(self, observation: dict[str, Tensor]) -> Tensor:
         """[T, B, size]."""
-        codes = [encode(brightness(observation[key])) for key, encode in self.items()]
+        codes = [
+            encode(
+                observation[key] if isinstance(encode, ForegroundEncoder) else brightness(observation[key])
+            )
+            for key, encode in self.items()
+        ]
         return codes[0] if len(codes) == 1 else torch.cat(codes, dim=-1)
 
 

@@ -67,7 +67,9 @@ def tiny(agent="joint", task=Task(), **settings):  # noqa: B008
 def assemble(env="particlerl/MountainHike-v0", **settings):
     """A tiny agent in training mode, its learner and its stream."""
     settings = {name: value for name, value in tiny(**settings).items() if name != "progress"}
-    return assembled(configure(**settings, env=env_name(env)), env)
+    return assembled(
+        configure(Task(pixels=settings.get("foreground", False)), **settings, env=env_name(env)), env
+    )
 
 
 def assembled(config, env):
@@ -122,6 +124,7 @@ GRAPH_CASES = {
         ("dpfrl", {"agent": "dpfrl", "history": 3}, 1),
         ("bfloat16", {"agent": "rnn", "precision": "bfloat16"}, 1),
         ("overlap", {"env": "particlerl/Tiger-v0", "overlap": True}, 1),
+        ("foreground", {"env": pixels, "foreground": True, "flicker": 0.5}, 1),
         (
             "paper on pixels",
             {

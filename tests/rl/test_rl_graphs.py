@@ -109,7 +109,7 @@ class OneDevice(TorchDispatchMode):
             return op(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("case", ["joint", "dvrl", "dpfrl", "paper on pixels"])
+@pytest.mark.parametrize("case", ["joint", "dvrl", "dpfrl", "foreground", "paper on pixels"])
 def test_only_actions_and_an_iteration_s_figures_leave_the_device(case, monkeypatch):
     """Any other read of a meta tensor would raise."""
     waits = []

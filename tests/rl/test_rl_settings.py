@@ -57,9 +57,7 @@ def outcome(config, env):
 class Trial:
     def __init__(self, agent, env, **settings):
         self.env, self.flags = env, Flags({"agent": agent} | settings)
-        self.task = probe(Config(env=env_name(env), flicker=settings.get("flicker")), env)._replace(
-            pixels=False
-        )
+        self.task = probe(Config(env=env_name(env), flicker=settings.get("flicker")), env)
         self.task = self.task._replace(flicker="flicker" in settings)
         self.base = {name: x for name, x in tiny(agent, self.task, **settings).items() if name != "progress"}
         self.base |= {name: x for name, x in SMALL.items() if name in self.base or name == "learning_rate"}
