@@ -1,4 +1,5 @@
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,29 @@ def test_the_table_starts_with_pong_and_outlasts_an_interruption(script, tmp_pat
     assert "| Pong | 3.0 ± 2.0 | -4 | 2.0 (1 of 2 seeds) | -10 |" in text
     assert "| Asteroids | not run | 1603 | not run | 1456 |" in text
     assert "**Not reproduced**" in text and "clip_rewards=False" in text
+
+
+def test_the_pixel_runs_start_with_three_seeds_and_their_table_outlasts_an_interruption(
+    script, tmp_path, monkeypatch, capsys
+):
+    pixels, sweep, order = script("pixels"), script("sweep"), []
+
+    def score(job):
+        order.append((job.settings["agent"], job.settings["seed"]))
+        if len(order) in (3, 6):
+            raise KeyboardInterrupt
+        job.folder.mkdir()
+        (job.folder / "metrics.jsonl").write_text('{"step": 9, "cpu_seconds": 11}\n')
+        return 1 + job.settings["seed"]
+
+    monkeypatch.setattr(sweep, "score", score)
+    monkeypatch.setattr(pixels, "EPISODES", 1)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            pixels.main(tmp_path, tmp_path / "record.json", steps=9)
+    assert order == [("joint", 0), ("joint", 1), ("joint", 2), ("joint", 2), ("rnn", 0), ("dvrl", 0)]
+    pixels.main(tmp_path, tmp_path / "record.json", steps=9, table_only=True)
+    text = capsys.readouterr().out
+    assert "| `joint` | 9 | 2.0 ± 0.6 | 1.0, 2.0, 3.0 | 11 |" in text and "| `dvrl` | 9 | not run |" in text
+    assert re.search(r"\| Pong \| -(19|20|21).0 \| 1.0 \| -4 \| -10 \|", text)
+    assert "| Bowling | not run | not run | 28 | 29 |" in text
