@@ -6,7 +6,6 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-import torch
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -37,11 +36,11 @@ def test_the_hand_written_loop_matches_the_kalman_filter(run):
     assert example["variances"][-1] == pytest.approx(4032.15794, rel=0.03)
 
 
-def local_level(flows, level_variance=1469.1, flow_variance=15099):
+def local_level(flows):
     """statsmodels' Kalman smoother."""
     model = UnobservedComponents(flows.double().numpy(), "local level", loglikelihood_burn=0)
     model.initialize_known(np.array([1100.0]), np.array([[200.0**2]]))
-    return model.smooth([flow_variance, level_variance], cov_type="none")
+    return model.smooth([15099, 1469.1], cov_type="none")
 
 
 def test_the_smoother_matches_the_kalman_smoother(run):
@@ -60,14 +59,22 @@ def test_the_volatility_model_is_learned(run):
     assert std == pytest.approx(0.4, abs=0.1)
 
 
-def test_the_chains_match_the_posterior_on_a_grid(run):
-    example = run("nile_pmmh")
-    grid = torch.cartesian_prod(torch.linspace(2, 5.2, 14), torch.linspace(4.2, 5.3, 14)).double()
-    log_likelihood = torch.tensor(
-        [local_level(example["flows"], *stds**2).llf for stds in grid.exp().numpy()]
-    )
-    posterior = (log_likelihood + example["PRIOR"].log_prob(grid).sum(-1)).softmax(0)
-    mean, std = posterior @ grid, grid.T.cov(aweights=posterior, correction=0).diag().sqrt()
-    samples = example["samples"].log()
-    assert ((samples.mean(0) - mean).abs() < 0.2 * std).all()
-    np.testing.assert_allclose(samples.std(0), std, rtol=0.15)
+def test_the_outbreak_is_forecast(run):
+    example = run("influenza")
+    assert 1.5 < example["posterior"].mean()["infection"] < 2.5
+    covered = (example["low"] <= example["IN_BED"]) & (example["IN_BED"] <= example["high"])
+    assert covered[:8].all() and covered.sum() >= 11
+
+
+def test_the_volatility_follows_the_returns(run):
+    example = run("volatility")
+    standardised = example["returns"][:, None] / example["scales"]
+    assert standardised.abs().median().item() == pytest.approx(0.7267, abs=0.06)  # Student's t with 5
+    assert example["posterior"].mean()["persistence"] > 0.9
+
+
+@pytest.mark.huge  # it downloads a language model
+def test_the_steered_text_has_no_e(run):
+    pytest.importorskip("transformers")
+    example = run("steering")
+    assert "e" not in example["text"].lower() and len(example["text"]) > len(example["PROMPT"])

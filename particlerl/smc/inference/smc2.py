@@ -1,0 +1,165 @@
+"""SMC² (Chopin, Jacob and Papaspiliopoulos, 2013): a particle filter for each particle of the parameters."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from particlerl.ops.checks import check_count
+from particlerl.ops.normalize import normalize
+from particlerl.ops.resample import resample
+from particlerl.smc.filter import count_steps
+from particlerl.smc.inference.chains import first_points
+from particlerl.smc.inference.moves import Mover, mixing
+from particlerl.smc.inference.problem import Filters, Problem
+from particlerl.smc.inference.results import Population
+from particlerl.smc.inference.session import progress_bar, session, warn
+from particlerl.smc.inference.space import Prior
+from particlerl.smc.state import State
+from particlerl.smc.trees import at, map_leaves, select
+
+_MIXED, _MOST_MOVES = 0.5, 12
+"""Moves go on until the points have lost this much correlation with their resampled selves, up to so many."""
+
+
+class _Cloud(NamedTuple):
+    points: Tensor
+    log_weights: Tensor
+    state: State | None
+    log_evidences: tuple[float, ...]
+
+
+@dataclass(repr=False)
+class Sequential(Population):
+    """The result of `smc2`."""
+
+    log_evidences: Tensor
+    """The log evidence after each observation. It is short of T only if the run was interrupted."""
+    cloud: _Cloud = field(kw_only=True)
+    num_particles: int = field(kw_only=True)
+
+    def update(self, observations: Any, *, seed: int | None = None, progress: bool = True) -> "Sequential":
+        """The result after `observations` `[T, *event]` that follow those seen so far."""
+        if self.problem is None:
+            raise ValueError("this result has no model: it was saved and loaded")
+        count_steps(observations)
+        seen = self.problem.observations
+        both = (
+            seen + observations
+            if isinstance(seen, int)
+            else map_leaves(lambda *x: torch.cat(x), seen, observations)
+        )
+        problem = replace(self.problem, observations=both)
+        with session(seed, problem.device):
+            return _run(problem, self.cloud, self.num_particles, progress)
+
+
+def smc2(
+    model: Callable[..., Any],
+    prior: Mapping[str, Distribution],
+    observations: Any,
+    num_particles: int = 100,
+    num_samples: int = 1000,
+    *,
+    seed: int | None = None,
+    progress: bool = True,
+    compile: bool = True,
+) -> Sequential:
+    """Follows the posterior of the parameters and the evidence, one observation at a time.
+
+    Each of `num_samples` draws from `prior` has a filter of `num_particles`; the other arguments are those of
+    `pmmh`. When half their effective size is lost they are resampled, and moved by Metropolis-Hastings steps
+    that filter the series so far again.
+    """
+    space, count = Prior(prior), check_count("num_samples", num_samples, 2)
+    problem = Problem(model, space, observations, compile)
+    with session(seed, problem.device):
+        first_points(problem, space, None, 2)
+        log_weights = torch.full((count,), -math.log(count), dtype=torch.float64)
+        return _run(problem, _Cloud(space.draw(count), log_weights, None, ()), num_particles, progress)
+
+
+def _run(problem: Problem, cloud: _Cloud, num_particles: int, progress: bool) -> Sequential:
+    prior, count, done = problem.space, len(cloud.points), len(cloud.log_evidences)
+    assert isinstance(prior, Prior)
+    filters = Filters(problem, cloud.points, num_particles)
+    # Noise lowers the acceptance rate whatever the step, so the step may not shrink far.
+    mover = Mover(prior.size, min(0.5, 1 / math.sqrt(prior.size)))
+    fewest, lowest_rate, num_nan = (math.inf, 0), 1.0, 0
+    with progress_bar("smc2", problem.num_steps, progress, initial=done) as bar:
+        for time in range(done, problem.num_steps):
+            state = filters.bound.run(time, time + 1, cloud.state).state
+            gain = (state.log_likelihood - (0 if cloud.state is None else cloud.state.log_likelihood)).cpu()
+            log_weights, log_gain, ess = normalize(cloud.log_weights + gain)
+            if math.isnan(log_gain):
+                num_nan += int((gain.isnan() & (cloud.log_weights > -math.inf)).sum())
+                log_weights, log_gain, ess = normalize(
+                    (cloud.log_weights + gain).nan_to_num(*[-math.inf] * 3)
+                )
+            if ess == 0:
+                raise problem.explain(cloud.points, num_particles)
+            log_evidence = float(log_gain) + (cloud.log_evidences[-1] if time else 0)
+            cloud = _Cloud(cloud.points, log_weights, state, (*cloud.log_evidences, log_evidence))
+            if ess < count / 2:
+                cloud = _rejuvenate(cloud, prior, filters, mover)
+                fewest, lowest_rate = min(fewest, (float(ess), time)), min(lowest_rate, mover.acceptance_rate)
+            bar.update()
+    if fewest[0] < min(10, count / 10):
+        warn(
+            f"observation {fewest[1]} left an effective {fewest[0]:.1f} of the parameters' draws, so the "
+            "evidence "
+            "is unreliable. Raise num_samples, or narrow the prior"
+        )
+    if lowest_rate < 0.05:
+        warn(
+            f"as few as {lowest_rate:.1%} of the moves were accepted: the likelihood is too noisy. Raise "
+            "num_particles"
+        )
+    if num_nan:
+        warn(f"the likelihood was NaN for {num_nan} draws, which counted as 0. Check the prior's supports")
+    seen = len(cloud.log_evidences)
+    if 0 < seen < problem.num_steps:
+        observations = problem.observations
+        problem = replace(
+            problem, observations=seen if isinstance(observations, int) else at(observations, slice(seen))
+        )
+    evidences = torch.tensor((0.0, *cloud.log_evidences), dtype=torch.float64)
+    return Sequential(
+        prior.values(cloud.points, problem.dtype),
+        cloud.log_weights,
+        evidences[-1],
+        evidences[1:],
+        problem=problem,
+        cloud=cloud,
+        num_particles=num_particles,
+    )
+
+
+def _rejuvenate(cloud: _Cloud, prior: Prior, filters: Filters, mover: Mover) -> _Cloud:
+    """Resamples the parameters with their filters, and moves them."""
+    assert cloud.state is not None
+    mover.fit(cloud.points, cloud.log_weights)
+    picks = resample(cloud.log_weights)
+    points, state = (
+        cloud.points[picks],
+        at(cloud.state._replace(anchor=None), picks.to(cloud.state.ess.device)),
+    )
+    before, heights = points, prior.at(points) + state.log_likelihood.cpu()
+    for _ in range(_MOST_MOVES):
+        proposed, correction = mover.propose(points)
+        filters.write(proposed.numpy())
+        new = filters.bound.run(0, state.time + 1).state._replace(anchor=None)
+        new_heights = prior.at(proposed) + new.log_likelihood.cpu()
+        accepted = mover.decide(new_heights - heights + correction)
+        points, heights = proposed.where(accepted[:, None], points), new_heights.where(accepted, heights)
+        state = select(accepted.to(state.ess.device), new, state)
+        if accepted.any() and mixing(before, points) >= _MIXED:
+            break
+    filters.write(points.numpy())
+    return _Cloud(
+        points, torch.full_like(cloud.log_weights, -math.log(len(points))), state, cloud.log_evidences
+    )
