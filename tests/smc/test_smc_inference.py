@@ -98,6 +98,23 @@ def test_the_nile_with_the_defaults(method):
     assert result.samples["q"].shape == ((1000,) if method is smc.smc2 else (4, 2000))
 
 
+@may_disagree
+def test_the_warm_up_finds_scales_that_differ_by_orders_of_magnitude():
+    inputs = torch.randn(30, 5) * torch.logspace(-2, 2, 5)
+    y = inputs.sum(-1) + torch.randn(30)
+
+    def model(w):
+        regression = Bootstrap(a=0, q=0.5)
+        regression.initial = lambda: td.Normal(0.0, 0.5)
+        regression.observation = lambda t, x: td.Normal(x + (w * inputs[t]).sum(-1), 0.75**0.5)
+        return regression
+
+    result = smc.pmmh(model, {"w": td.Normal(torch.zeros(5), 10)}, y, **QUIET)
+    covariance = (inputs.T @ inputs + torch.eye(5) / 100).inverse()
+    assert ((result.mean()["w"] - covariance @ inputs.T @ y).abs() < 0.3 * covariance.diag().sqrt()).all()
+    assert_close(result.std()["w"], covariance.diag().sqrt(), rtol=0.2, atol=0)
+
+
 @no_warning
 def test_smc2_follows_the_evidence_online():
     first = smc.smc2(Bootstrap, PRIOR, SHORT[:4], 30, 5000, **QUIET)

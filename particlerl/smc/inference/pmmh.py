@@ -61,7 +61,7 @@ def pmmh(
         )
         walk = _Walk(points, filters.log_likelihood, problem.function(space.log_density, first))
         with progress_bar("pmmh", num_warmup + len(draws), progress) as bar:
-            root = _warm_up(walk, np.diag(spread(space.draw(200)).numpy() ** 2), num_warmup, bar)
+            root = _WarmUp(walk, num_warmup, bar).run(spread(space.draw(200)).numpy())
             noise = walk.noise()
             while count < len(draws):
                 for jump, slack in walk.plan(min(100, len(draws) - count), root):
@@ -123,37 +123,65 @@ class _Walk:
         return float(np.median(np.nan_to_num(runs.std(0, ddof=1), nan=math.inf)))
 
 
-def _warm_up(walk: _Walk, covariance: np.ndarray, length: int, bar: Any) -> np.ndarray:
-    """Moves the chains to the posterior, and returns the root of the covariance for their random walk.
+class _WarmUp:
+    """Moves the chains to the posterior, and tunes their random walk.
 
-    The covariance is that of the later half of the draws so far. Each chain scales it to accept a fifth of
-    its proposals. Noise alone could keep it below that, and the scale would then shrink for ever; so
-    estimates are refreshed. That is not exact, and it ends with the warm-up.
+    Step sizes follow the acceptance rate. Noise alone could keep that low, and they would then shrink for
+    ever; so every fourth iteration only refreshes the estimates. That is not exact, and it ends with the
+    warm-up.
     """
-    (num_chains, size), draws = walk.points.shape, np.empty((length, *walk.points.shape))
-    scales, best = np.full((num_chains, 1), 0.3), 2.38 / math.sqrt(size)
-    for begin in range(0, length, _WINDOW):
-        end, heights = min(begin + _WINDOW, length), []
-        for index, (jump, slack) in enumerate(
-            walk.plan(end - begin, best * np.linalg.cholesky(covariance)), begin
-        ):
-            if index % 4 == 3:
-                walk.refresh()
-            else:
-                scales *= np.exp(0.4 * (walk.step(scales * jump, slack)[:, None] - 0.2))
-                np.minimum(scales, 3, out=scales)
-            draws[index] = walk.points
-            heights.append(walk.heights.copy())
-            bar.update()
-        if 0.2 * length < end <= 0.6 * length:  # a chain that is lost where there is no mass joins the best
-            typical = np.median(heights, 0)
-            lost, leader = typical < typical.max() - 20 - 2 * size, typical.argmax()
-            for array in walk.points, walk.heights, scales, draws.swapaxes(0, 1):
-                array[lost] = array[leader]
-        recent = draws[end // 2 : end]
-        centred = (recent - recent.mean(0)).reshape(-1, size)
-        tried, weight = covariance * np.median(scales) ** 2, 5 * size
-        updated = (centred.T @ centred + weight * tried) / (len(centred) + weight)
-        updated += np.diag(1e-9 * updated.diagonal())
-        covariance, scales = updated, np.minimum(scales / np.median(scales), 3)
-    return best * np.linalg.cholesky(covariance)
+
+    def __init__(self, walk: _Walk, length: int, bar: Any) -> None:
+        self.walk, self.bar, self.count = walk, bar, 0
+        self.draws = np.empty((length, *walk.points.shape))
+        self.heights = np.empty((length, len(walk.points)))
+
+    def run(self, spreads: np.ndarray) -> np.ndarray:
+        """The root of the covariance for the random walk, from a first guess at each coordinate's spread."""
+        length, num_chains, size = self.draws.shape
+        covariance, best = np.diag(self._each_coordinate(spreads, length // 3) ** 2), 2.38 / math.sqrt(size)
+        scales = np.ones((num_chains, 1))
+        while self.count < length:
+            root = best * np.linalg.cholesky(covariance)
+            for jump, slack in self.walk.plan(min(_WINDOW, length - self.count), root):
+                if (accepted := self._iterate(scales * jump, slack)) is not None:
+                    scales = np.minimum(scales * np.exp(0.4 * (accepted[:, None] - 0.2)), 3)
+            if self.count <= 0.6 * length:
+                self._gather_strays()
+            # The covariance of the later half of the draws, which leans on the last while they are few.
+            recent = self.draws[self.count // 2 : self.count]
+            centred, typical = (recent - recent.mean(0)).reshape(-1, size), np.median(scales)
+            leaning = 5 * size
+            covariance = (centred.T @ centred + leaning * typical**2 * covariance) / (len(centred) + leaning)
+            covariance += np.diag(1e-9 * covariance.diagonal())
+            scales = np.minimum(scales / typical, 3)
+        return best * np.linalg.cholesky(covariance)
+
+    def _each_coordinate(self, spreads: np.ndarray, length: int) -> np.ndarray:
+        """Moves one coordinate at a time, which finds spreads that differ by orders of magnitude."""
+        logs, axes = np.log(spreads) + np.zeros_like(self.walk.points), np.eye(len(spreads))
+        tried, axis = [logs], 0
+        for jump, slack in self.walk.plan(length, axes):
+            if (accepted := self._iterate(jump * np.exp(logs) * axes[axis], slack)) is not None:
+                logs = np.minimum(logs + (accepted[:, None] - 0.3) * axes[axis], np.log(10 * spreads))
+                tried, axis = [*tried, logs], (axis + 1) % len(spreads)
+        return np.exp(np.median(tried[2 * len(tried) // 3 :], (0, 1))) / 3
+
+    def _iterate(self, jump: np.ndarray, slack: np.ndarray) -> np.ndarray | None:
+        """Which chains moved, unless it was the turn to refresh."""
+        accepted = None
+        if self.count % 4 == 3:
+            self.walk.refresh()
+        else:
+            accepted = self.walk.step(jump, slack)
+        self.draws[self.count], self.heights[self.count] = self.walk.points, self.walk.heights
+        self.count += 1
+        self.bar.update()
+        return accepted
+
+    def _gather_strays(self) -> None:
+        """A chain that is lost where there is no mass joins the best."""
+        typical = np.median(self.heights[max(0, self.count - _WINDOW) : self.count], 0)
+        lost, leader = typical < typical.max() - 20 - 2 * self.draws.shape[-1], typical.argmax()
+        for array in self.walk.points, self.walk.heights, self.draws.swapaxes(0, 1):
+            array[lost] = array[leader]
