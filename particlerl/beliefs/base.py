@@ -30,6 +30,7 @@ class BeliefOutput(NamedTuple):
     log_weights: Tensor  # [T, B, K], normalised
     state: Tensors  # after the last step
     log_evidence: Tensor | None = None  # [T, B]: the learner maximises its mean, weighted by `elbo_coef`
+    terms: Tensors | None = None  # each [T, B], without gradients: their means are logged with the evidence
 
 
 class Belief(nn.Module, ABC):

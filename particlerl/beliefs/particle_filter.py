@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -111,25 +112,27 @@ class ParticleFilter(Belief):
 
         p_mean, p_std = gaussian(self.transition(self.transition.share(action), previous))
         _, log_w = prl.sample_proposal(paths.q_mean, paths.q_std, p_mean, p_std, noise=draws["noise"])
-        for key, model in self.emissions.items():
-            log_w = log_w + model.log_prob(action, source, inputs.observation[key])
+        seen = (model.log_prob(action, source, inputs.observation[x]) for x, model in self.emissions.items())
+        factors = {"bound_observation": reduce(torch.add, seen)}
         earlier, latest = _masks(inputs, state)
         if self.action_prior is not None:
             before = torch.cat([torch.cat([state["h"], state["code"]], dim=-1)[None], features[:-1]])
             log_prior = self.action_prior(before, inputs.action, earlier)
-            log_w = log_w + keep * prl.gather(log_prior, draws["ancestors"])
+            factors["bound_prior"] = keep * prl.gather(log_prior, draws["ancestors"])
 
         log_count = math.log(self.settings.particles)
         closing: Tensor | float = 0.0
         if self.reward is not None:
             log_reward = self.reward.log_prob(codes.action, paths.parent, inputs.reward)
             log_reward = log_reward * inputs.reward_seen.unsqueeze(-1)
-            log_w = log_w + keep * log_reward
+            factors["bound_reward"] = keep * log_reward
             closing = inputs.first * (prl.normalize(log_reward).log_sum - log_count)
 
-        weights = prl.normalize(log_w)
+        weights = prl.normalize(sum(factors.values(), log_w))
         state = {"h": paths.h[-1], "code": paths.code[-1], "log_weights": weights.log_weights[-1]} | latest
-        return BeliefOutput(features, weights.log_weights, state, weights.log_sum - log_count + closing)
+        evidence = weights.log_sum - log_count + closing
+        terms = _terms(factors, weights.log_weights, closing, evidence) if torch.is_grad_enabled() else None
+        return BeliefOutput(features, weights.log_weights, state, evidence, terms)
 
     def advance(self, inputs: Inputs, state: Tensors, draws: Tensors) -> Tensors:
         """The particles without their weights, which `forward` does not read.
@@ -180,6 +183,19 @@ class ParticleFilter(Belief):
         """What the model conditions on: the action's code and h⁻, zero at a reset, and [h⁻, code of z]."""
         previous = paths.parent * codes.keep
         return codes.action * codes.keep.squeeze(-1), previous, torch.cat([previous, paths.code], dim=-1)
+
+
+@torch.no_grad()
+def _terms(factors: Tensors, log_weights: Tensor, closing: Tensor | float, evidence: Tensor) -> Tensors:
+    """The weighted mean of each log-factor of w, and the KL term, by which their sum exceeds the evidence.
+
+    Since log mean w = Σ W log w - KL(W ‖ uniform), that term is Σ W log q(z) / p(z) + KL(W ‖ uniform).
+    """
+    weights = log_weights.exp()
+    terms = {name: (weights * factor).sum(-1) for name, factor in factors.items()}
+    if "bound_reward" in terms:
+        terms["bound_reward"] += closing
+    return terms | {"bound_kl": sum(terms.values(), -evidence)}
 
 
 def _masks(inputs: Inputs, state: Tensors) -> tuple[Tensor | None, Tensors]:

@@ -59,22 +59,26 @@ class VariationalRNN(Belief):
                 h, c = map(full_precision, self.cell(torch.cat([context, z], dim=-1), (previous, c * keep)))
             steps.append((h, mean, std, z))
         features, *posterior = (torch.stack(column) for column in zip(*steps, strict=True))
-        bound = None
-        if torch.is_grad_enabled():
-            bound = self._bound(inputs, codes, torch.cat([state["h"][None], features[:-1]]), *posterior)
-        return BeliefOutput(features.unsqueeze(2), keeps.new_zeros(keeps.shape), {"h": h, "c": c}, bound)
+        output = BeliefOutput(features.unsqueeze(2), keeps.new_zeros(keeps.shape), {"h": h, "c": c})
+        if not torch.is_grad_enabled():
+            return output
+        terms = self._terms(inputs, codes, torch.cat([state["h"][None], features[:-1]]), *posterior)
+        bound = terms["bound_observation"] - terms["bound_kl"] + terms.get("bound_reward", 0)
+        return output._replace(log_evidence=bound, terms={name: x.detach() for name, x in terms.items()})
 
-    def _bound(
+    def _terms(
         self, inputs: Inputs, codes: Codes, before: Tensor, mean: Tensor, std: Tensor, z: Tensor
-    ) -> Tensor:
+    ) -> Tensors:
         action, previous = (x * codes.keep.squeeze(-1) for x in (codes.action, before))
         prior_mean, prior_std = gaussian(self.prior(torch.cat([action, previous], dim=-1)))
         ratio = (std / prior_std).square()
-        bound = -(((mean - prior_mean) / prior_std).square() + ratio - 1 - ratio.log()).sum(-1) / 2
+        kl = (((mean - prior_mean) / prior_std).square() + ratio - 1 - ratio.log()).sum(-1) / 2
         source = torch.cat([previous, z], dim=-1).unsqueeze(2)
-        for name, model in self.emissions.items():
-            bound = bound + model.log_prob(action, source, inputs.observation[name]).squeeze(-1)
+        seen = sum(
+            model.log_prob(action, source, inputs.observation[x]) for x, model in self.emissions.items()
+        )
+        terms = {"bound_observation": seen.squeeze(-1), "bound_kl": kl}
         if self.reward is not None:
             log_reward = self.reward.log_prob(codes.action, before.unsqueeze(2), inputs.reward)
-            bound = bound + inputs.reward_seen * log_reward.squeeze(-1)
-        return bound
+            terms["bound_reward"] = inputs.reward_seen * log_reward.squeeze(-1)
+        return terms

@@ -144,6 +144,7 @@ def losses(
     if output.belief.log_evidence is not None:
         terms["bound"] = output.belief.log_evidence.mean()
         loss = loss - settings.elbo_coef * terms["bound"]
+    terms |= {name: term.mean() for name, term in (output.belief.terms or {}).items()}
     ess = 1 / (2 * output.belief.log_weights.detach()).exp().sum(-1)
     return {**terms, "ess": ess.mean(), "loss": loss}
 

@@ -88,6 +88,9 @@ class Learner(ABC):
         """Whether the policy has had an update, after at least one iteration."""
         return True
 
+    def inherit(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Of the `state_dict` of the run that gave this one its weights, take what they depend on."""
+
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """All training state but the network's own."""

@@ -209,10 +209,14 @@ class OffPolicyLearner(Learner):
             **{name: getattr(self, name) for name in self.COUNTERS},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.replay.restore(state["replay"])
+    def inherit(self, state: dict[str, Any]) -> None:
+        self.largest_reward = state["largest_reward"]
         for name, moments in self.moments.items():
             moments.load_state_dict(state["moments"][name])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.replay.restore(state["replay"])
+        self.inherit(state)
         for name in self.COUNTERS:
             setattr(self, name, state[name])
         self.random = self._generator()

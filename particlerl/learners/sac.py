@@ -143,8 +143,8 @@ class SoftActorCritic(OffPolicyNetwork):
             mean, log_std = full_precision(self.actor(features)).chunk(2, dim=-1)
         return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
 
-    def bound(self, windows: Windows, burn_in: int) -> Tensor:
-        """The model's mean ELBO over the steps after the burn-in that are not padding."""
+    def bound(self, windows: Windows, burn_in: int) -> Tensors:
+        """The model's mean ELBO and its terms, over the steps after the burn-in that are not padding."""
         inputs, state = windows.inputs, super().initial_state(windows.valid.shape[1])
         if burn_in:
             with torch.no_grad():
@@ -154,7 +154,9 @@ class SoftActorCritic(OffPolicyNetwork):
         first, seen = torch.cat([inputs.first[:1], windows.terminated]), inputs.reward_seen & ~inputs.first
         belief = self._run(self.scales, self.belief, inputs._replace(first=first, reward_seen=seen), state)
         assert belief.log_evidence is not None
-        return belief.log_evidence[torch.cat([windows.valid[:1], windows.valid])].mean()
+        valid = torch.cat([windows.valid[:1], windows.valid])
+        terms = {"bound": belief.log_evidence} | (belief.terms or {})
+        return {name: term[valid].mean() for name, term in terms.items()}
 
     def freeze_first_impression(self) -> None:
         self.first_scales.load_state_dict(self.scales.state_dict())
@@ -271,8 +273,13 @@ class SACLearner(OffPolicyLearner):
         return {name: term.detach() for name, term in terms.items()}
 
     def update_model(self) -> Tensors:
-        bound = self.network.bound(self.sample(self.settings.batch_size), self.burn_in)
-        return {"bound": bound.detach(), "model_grad_norm": self.model_optimizer.step(-bound)}
+        terms = self.network.bound(self.sample(self.settings.batch_size), self.burn_in)
+        terms["model_grad_norm"] = self.model_optimizer.step(-terms["bound"])
+        return {name: term.detach() for name, term in terms.items()}
+
+    def inherit(self, state: dict[str, Any]) -> None:
+        super().inherit(state)
+        self.pretrained = min(state["pretrained"], self.sac.pretraining)  # the first impression stays
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: getattr(self, name).state_dict() for name in ("target", "optimizer", "model_optimizer")}

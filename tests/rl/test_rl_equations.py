@@ -30,12 +30,12 @@ def action_law(head, features):
 
 
 def filter_step(network, config, particles, o, a, r, seen, first, ancestors, noise):
-    """The new (h, code of z) of each particle, its log-weight, and the log-evidence."""
+    """The new (h, code of z) of each particle, its log-weight, the log-evidence, and the terms of that."""
     model, discrete = network.belief, network.policy.log_std is None
     taken = F.one_hot(a[0], 3).double() if discrete else a.clamp(-1, 1)
     phi_o = model.encoder.observation["vector"](o[None])[0]
     phi_a, phi_r = model.encoder.action(taken[None])[0], model.encoder.reward(r[None]) * seen
-    new, log_w, log_rewards = [], [], []
+    new, log_w, log_rewards, factors = [], [], [], []
     for ancestor, epsilon in zip(ancestors, noise, strict=True):
         h, code = particles[ancestor]
         reward_output = mlp(model.reward.net, phi_a, h)
@@ -56,9 +56,13 @@ def filter_step(network, config, particles, o, a, r, seen, first, ancestors, noi
         new.append((model.cell(model.cell.share(context), h[None], code[None])[0], code))
         log_w.append(weight)
         log_rewards.append(log_reward)
+        ratio = (q.log_prob(z) - p.log_prob(z)).sum()
+        factors.append(torch.stack([emission.log_prob(o).sum(), ~first * log_reward, ratio]))
     log_w = torch.stack(log_w)
-    evidence = log_w.exp().mean().log() + first * torch.stack(log_rewards).exp().mean().log()
-    return new, log_w, evidence
+    closing, weights = first * torch.stack(log_rewards).exp().mean().log(), log_w.softmax(0)
+    observed, rewarded, ratio = weights @ torch.stack(factors)
+    kl = ratio + weights.xlogy(len(weights) * weights).sum()
+    return new, log_w, log_w.exp().mean().log() + closing, torch.stack([observed, rewarded + closing, kl])
 
 
 def step_loss(network, config, particles, weights, action, old_log_prob, advantage, target):
@@ -95,18 +99,20 @@ def step_loss(network, config, particles, weights, action, old_log_prob, advanta
 
 
 def transcribed_loss(network, rollout, config):
-    total, (length, envs) = 0, rollout.inputs.first.shape
+    total, terms, (length, envs) = 0, [], rollout.inputs.first.shape
     history = length - config.rollout
     for b in range(envs):
         particles = list(zip(rollout.state["h"][b], rollout.state["code"][b], strict=True))
         for t in range(length):
             columns = (rollout.inputs.observation["vector"], *rollout.inputs[1:], *rollout.draws.values())
-            particles, log_w, evidence = filter_step(network, config, particles, *(x[t, b] for x in columns))
+            step = (x[t, b] for x in columns)
+            particles, log_w, evidence, parts = filter_step(network, config, particles, *step)
             if t >= history:
                 outcome = (x[t - history, b] for x in rollout[3:])
                 total = total + step_loss(network, config, particles, log_w.softmax(0), *outcome)
                 total = total - config.elbo_coef * evidence
-    return total / (config.rollout * envs)
+                terms.append(parts)
+    return total / (config.rollout * envs), torch.stack(terms).mean(0)
 
 
 @pytest.mark.parametrize(
@@ -134,11 +140,12 @@ def test_loss_and_gradients_follow_the_equations(action, settings):
         for parameter in network.parameters():
             parameter.add_(0.15 * torch.randn_like(parameter))
 
-    actual, expected = (
-        losses(network, rollout, learner.settings)["loss"],
+    logged, (expected, terms) = (
+        losses(network, rollout, learner.settings),
         transcribed_loss(network, rollout, config),
     )
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual := logged["loss"], expected)
+    torch.testing.assert_close([logged[f"bound_{x}"] for x in ("observation", "reward", "kl")], list(terms))
     trained = [p for p in network.parameters() if p.requires_grad]
     gradients = torch.autograd.grad(actual, trained)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, trained))

@@ -39,7 +39,7 @@ def test_the_model_maximises_the_elbo_of_each_step_and_of_the_last_reward(burn_i
     windows, model = learner.sample(6), network.belief
     torch.manual_seed(1)
     noise = torch.cat([torch.randn(steps, 6, 3) for steps in (burn_in, 4)])
-    inputs, terms = network.scales(windows.inputs), []
+    inputs, terms, kls = network.scales(windows.inputs), [], []
 
     def likelihood(decoder, action, source, value):
         parameters = decoder.net(decoder.net.share(action), source[None])[0]
@@ -62,14 +62,16 @@ def test_the_model_maximises_the_elbo_of_each_step_and_of_the_last_reward(burn_i
             term += likelihood(
                 model.emissions["vector"], action, torch.cat([h, z]), step.observation["vector"]
             )
-            term -= kl_divergence(posterior, normal(model.prior(torch.cat([action, h])))).sum()
+            term -= (kl := kl_divergence(posterior, normal(model.prior(torch.cat([action, h])))).sum())
             h, c = model.cell(torch.cat([context, z]), (h, c))
             if t < burn_in:
                 h, c = h.detach(), c.detach()
             else:
-                terms.append(term)
+                terms.append(term), kls.append(kl)
     torch.manual_seed(1)
-    bounds = network.bound(windows, burn_in), torch.stack(terms).mean()
+    logged = network.bound(windows, burn_in)
+    bounds = logged["bound"], torch.stack(terms).mean()
+    torch.testing.assert_close(logged["bound_kl"], torch.stack(kls).mean())
     torch.testing.assert_close(*bounds)
     own, expected = (torch.autograd.grad(bound, list(model.parameters())) for bound in bounds)
     torch.testing.assert_close(own, expected, rtol=1e-3, atol=1e-5)
