@@ -106,15 +106,15 @@ def speed(task: Task, seconds: float, **settings: Any) -> tuple[float, list[floa
 
 
 def peer_speed(task: Task, device: str) -> float:
-    """sb3-contrib's RecurrentPPO: as in the experiments on vectors, and with our pixel settings on Pong."""
+    """sb3-contrib's RecurrentPPO: as in the experiments on vectors, and with our batches on Pong."""
     import gymnasium
     from sb3_contrib import RecurrentPPO
     from stable_baselines3.common.env_util import make_vec_env
 
     peer = runpy.run_path(str(Path(__file__).parents[1] / "experiments" / "recurrent_ppo.py"))
     if task == "pong":
-        envs = make_vec_env(lambda: gymnasium.make("particlerl/FlickeringPong-v0"), 16)
-        model = RecurrentPPO("CnnLstmPolicy", envs, n_steps=32, batch_size=128, n_epochs=3, device=device)
+        envs = make_vec_env(lambda: gymnasium.make("particlerl/FlickeringPong-v0"), 64)
+        model = RecurrentPPO("CnnLstmPolicy", envs, n_steps=16, batch_size=256, n_epochs=2, device=device)
     else:
         model = RecurrentPPO(
             "MlpLstmPolicy",
