@@ -314,6 +314,7 @@ class Impossible(Bootstrap):
             ),
         ),
         ("without dropping", lambda: smc.particle_gibbs(lambda a, r: Bootstrap(a[:, :1], r=r), PRIOR, SHORT)),
+        ("how it uses a", lambda: smc.if2(lambda a, r: Bootstrap(a[:, :1], r=r), PRIOR, SHORT)),
         ("constraints names 'b'", lambda: smc.if2(Bootstrap, {"a": 0.5}, SHORT, constraints={"b": None})),
     ],
 )

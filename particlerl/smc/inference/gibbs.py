@@ -17,7 +17,7 @@ from particlerl.ops.gather import gather
 from particlerl.ops.resample import resample
 from particlerl.smc.context import tracing
 from particlerl.smc.inference.chains import finish, first_points, search, warmup_length
-from particlerl.smc.inference.problem import Changing, Filters, Problem
+from particlerl.smc.inference.problem import OWN_PARAMETERS, Changing, Filters, Problem
 from particlerl.smc.inference.results import Chains
 from particlerl.smc.inference.session import numpy_generator, progress_bar, session
 from particlerl.smc.inference.space import Prior, Values, spread
@@ -271,7 +271,4 @@ class _Parameters:
         if not np.allclose(
             self._heights(cloud)[:, ::-1], self._heights(cloud[:, ::-1].copy()), rtol=1e-4, atol=0.01
         ):
-            raise ValueError(
-                "particle_gibbs gives each particle parameters of its own, [chains, K, ...], and the model "
-                "must broadcast them against the particles without dropping or mixing that axis"
-            )
+            raise ValueError(f"particle_gibbs {OWN_PARAMETERS}")

@@ -19,7 +19,7 @@ from particlerl.smc.anatomy import elementwise, support_of
 from particlerl.smc.context import tracing
 from particlerl.smc.distributions import draw
 from particlerl.smc.filter import average_runs
-from particlerl.smc.inference.problem import Filters, Problem
+from particlerl.smc.inference.problem import OWN_PARAMETERS, Filters, Problem
 from particlerl.smc.inference.results import Result
 from particlerl.smc.inference.session import progress_bar, session, warn
 from particlerl.smc.inference.space import Space, Values
@@ -174,6 +174,7 @@ class _Swarm:
             name: size.to(**like) * (whole if name in initial_only else 1) for name, size in sizes.items()
         }
         self.heat = torch.ones((), **like)
+        self._check()
         self.bound = problem.bind(self, problem.shared, self.shape)
 
     def initial(self) -> Any:
@@ -196,16 +197,33 @@ class _Swarm:
         if state.time + 1 < self.problem.num_steps:
             state = self.bound.run(state.time + 1, None, state).state
         alive = state.log_likelihood > -math.inf  # a search that dies tries again from where it was
-        self.coordinates = select(
-            alive[:, None],
-            gather(state.particles[0], resample(state.log_weights, check=False)),
-            self.coordinates,
-        )
-        return (
-            self.problem.space.join(weighted_mean(self.coordinates, torch.zeros_like(state.log_weights)))
-            .double()
-            .cpu()
-        )
+        survivors = gather(state.particles[0], resample(state.log_weights, check=False))
+        self.coordinates = select(alive[:, None], survivors, self.coordinates)
+        means = weighted_mean(self.coordinates, torch.zeros_like(state.log_weights))
+        return self.problem.space.join(means).double().cpu()
+
+    def _check(self) -> None:
+        """Requires that the particles do not all use the first one's parameters, as with `a[:, 0]`."""
+        if self.initial_time + 1 == self.problem.num_steps:
+            return
+        x, time, y = self._first_state().particles[1], self.initial_time + 1, self.problem.shared
+        y = None if isinstance(y, int) else at(y, (time, slice(None), None))
+
+        def outcome(name: str, first: int) -> Tensor:
+            """A step's results for each particle, if those from `first` on have another value of `name`."""
+            changed = self.coordinates[name].clone()
+            changed[:, first:] += self.first_sizes[name]
+            with session(0, self.problem.device):
+                moved, terms = self.weigh(
+                    time, self.transition(time, (self.coordinates | {name: changed}, x)), y
+                )
+            results = [leaf.reshape(*self.shape, -1).double() for leaf in (*tensors(moved[1]), terms)]
+            return torch.cat(results, -1).nan_to_num()
+
+        for name in self.coordinates:
+            none, others, everyone = [outcome(name, first) for first in (self.shape[1], 1, 0)]
+            if none.equal(others) and (none != everyone)[:, 1:].any(-1).sum() > 10 * self.shape[0]:
+                raise ValueError(f"if2 {OWN_PARAMETERS}: check how it uses {name}")
 
     def _first_state(self) -> State:
         # `initial` is for filters and not for particles, so each particle is a filter for that one call.

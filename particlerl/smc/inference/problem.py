@@ -20,6 +20,11 @@ from particlerl.smc.model import check_model, validation
 from particlerl.smc.state import Run, State
 from particlerl.smc.trees import at, map_tensors, tensors
 
+OWN_PARAMETERS = (
+    "gives each particle parameters of its own, [chains, K, ...], and the model must broadcast them against "
+    "the particles without dropping or mixing that axis"
+)
+
 
 @dataclass
 class Problem:
