@@ -1,12 +1,27 @@
 """What the commands share."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated, Any
 
 import torch
+from tyro.constructors import PrimitiveConstructorSpec
 
 from particlerl.config import UsageError
+
+
+def _json_object(words: list[str]) -> dict[str, Any]:
+    if not isinstance(value := json.loads(words[0]), dict):
+        raise ValueError(f"it must be a JSON object, not {words[0]}")
+    return value
+
+
+JsonObject = Annotated[
+    dict[str, Any] | None,
+    PrimitiveConstructorSpec(1, "JSON", _json_object, lambda _: True, lambda value: [json.dumps(value)]),
+]
 
 
 @contextmanager

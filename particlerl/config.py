@@ -24,6 +24,8 @@ from typing import (
 import numpy as np
 
 TRUSTED_PACKAGES = ("particlerl", "ale_py", "popgym")
+PASSED: dict[str, Any] = {}
+"""Classes and functions that were passed from Python, by their names in settings, which may lead nowhere."""
 
 
 class UsageError(ValueError):
@@ -39,6 +41,7 @@ class Task(NamedTuple):
     real: bool = True  # and has real values
     continuous: bool = True  # of the actions
     flicker: bool = True
+    copies: bool = True  # its environments are stepped one by one, and not as arrays
     discount: float | None = None  # if the task has its own
 
 
@@ -63,7 +66,7 @@ def setting(default: Any, help: str, *, when: When | None = None, trait: str | N
     `belief_class`. It exists only under a belief whose class sets the `trait`.
     """
     metadata = {"help": help, "when": when, "trait": trait}
-    if isinstance(default, dict):
+    if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
 
@@ -82,7 +85,7 @@ class Setting(NamedTuple):
 
     name: str
     default: Any
-    kind: Any  # bool, int, float, str or dict; any other type goes unchecked
+    kind: Any  # bool, int, float, str, dict or a list of str; any other type goes unchecked
     optional: bool
     choices: tuple[Any, ...]
     bounds: When | None
@@ -103,6 +106,8 @@ class Setting(NamedTuple):
             return self._number(value)
         if self.kind in (str, dict) and not isinstance(value, self.kind):
             self._refuse("text" if self.kind is str else "a JSON object", value)
+        if self.kind is list and not (isinstance(value, list) and all(isinstance(x, str) for x in value)):
+            self._refuse("a list of names", value)
         try:
             to_json(value)
         except (TypeError, ValueError) as error:

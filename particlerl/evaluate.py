@@ -15,10 +15,12 @@ from PIL import Image
 
 from particlerl.agents import Agent, load
 from particlerl.beliefs import BeliefOutput, Inputs, Tensors
-from particlerl.cli import plain_errors
+from particlerl.cli import JsonObject, plain_errors
 from particlerl.config import UsageError, describe
+from particlerl.envs.inputs import seed_environments
 from particlerl.envs.make import EnvSource, TaskSettings, envs_for, flicker_of, spaces_of
-from particlerl.envs.stream import Episode, Stream, derive_seed
+from particlerl.envs.stream import Episode, Stream, derive_seed, mean_figures
+from particlerl.envs.wrappers import Wrappers, wrapper_names
 from particlerl.run import host
 
 NUM_ENVS = 64
@@ -43,20 +45,24 @@ def trial(
     env: EnvSource | None = None,
     flicker: float | None = None,
     episode_limit: int | None = None,
-    **env_kwargs: Any,
+    env_kwargs: dict[str, Any] | None = None,
+    wrapper: Wrappers | None = None,
 ) -> Iterator[Stream]:
     """The agent's task with seeds that training never uses, and frozen normalisers.
 
-    `env`, `flicker` and `episode_limit` replace the run's own. The caller's random states are restored.
+    The task is changed as for `evaluate`. The caller's random states are restored.
     """
     if not 0 <= seed < 2**63:
         raise UsageError(f"--seed must be at least 0 and below 2^63, not {seed}")
-    changes = {"flicker": flicker, "episode_limit": episode_limit}
+    changes: dict[str, Any] = {"flicker": flicker, "episode_limit": episode_limit}
+    changes |= {} if wrapper is None else {"wrapper": wrapper_names(wrapper)}
+    if not isinstance(env_kwargs, dict | None):
+        raise UsageError(f"--env-kwargs must be a JSON object, not {env_kwargs!r}")
     checked = {name: describe(TaskSettings)[name].checked(x) for name, x in changes.items() if x is not None}
     with host.own_random_states(), host.using_threads(0):
-        host.seed_environments(derive_seed(seed, 5))
+        seed_environments(derive_seed(seed, 5))
         torch.manual_seed(derive_seed(seed, 5))  # for environments that draw when they are made
-        with closing(envs_for(agent.config.replace(**checked), num_envs, env, **env_kwargs)) as envs:
+        with closing(envs_for(agent.config.replace(**checked), num_envs, env, env_kwargs)) as envs:
             agent.require_spaces(spaces_of(envs))
             torch.manual_seed(seed)
             with torch.no_grad():
@@ -83,24 +89,35 @@ def evaluate(
     env: EnvSource | None = None,
     num_envs: int = NUM_ENVS,
     episode_limit: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    wrapper: Wrappers | None = None,
+    best: bool = False,
     trust: bool = False,
 ) -> dict[str, Any]:
     """Mean returns of an agent, or of the one in a run folder, over exactly `episodes` episodes.
 
     Each of `num_envs` environments plays a fixed share, since the first to finish would be the short ones.
-    `env`, `flicker` and `episode_limit` replace the run's own, and `trust` is as for `load`.
-    `return_stderr` is None for a single episode.
+    `env`, `flicker`, `episode_limit` and `wrapper` replace the run's own, and `env_kwargs` are laid over its
+    own. The run's arguments go only to its own id, or from a run on a function to a function that takes them
+    and has not bound them. `best` and `trust` are as for `load`.
+
+    The result has `flicker`, `episodes`, `return_mean`, `return_stderr` (None for a single episode),
+    `discounted_return_mean` (by the task's discount, or else the run's), `episode_length_mean`, and
+    `info/NAME_mean` for each number in the last `info` of the episodes.
     """
     for name, count in ("--episodes", episodes), ("--num-envs", num_envs):
         if count < 1:
             raise UsageError(f"{name} must be positive, not {count}")
-    agent = agent if isinstance(agent, Agent) else load(agent, trust=trust)
-    if trust and env is None:
-        env = agent.config.env
+    if best and isinstance(agent, Agent):
+        raise UsageError("best chooses a checkpoint of a folder: pass the folder, or load(folder, best=True)")
+    agent = agent if isinstance(agent, Agent) else load(agent, trust=trust, best=best)
+    if trust:
+        env, wrapper = env or agent.config.env, agent.config.wrapper if wrapper is None else wrapper
     num_envs = min(episodes, num_envs)
     owed = np.bincount(np.arange(episodes) % num_envs)
     played: list[Episode] = []
-    with trial(agent, num_envs, seed, env, flicker, episode_limit) as stream, torch.inference_mode():
+    task = env, flicker, episode_limit, env_kwargs, wrapper
+    with trial(agent, num_envs, seed, *task) as stream, torch.inference_mode():
         level = flicker_of(stream.envs)
         moments, last_end = play(agent, stream, greedy), 0
         limited = episode_limit or agent.config.episode_limit
@@ -120,8 +137,20 @@ def evaluate(
         "episodes": len(played),
         "return_mean": float(returns.mean()),
         "return_stderr": float(returns.std(ddof=1) / math.sqrt(episodes)) if episodes > 1 else None,
-        "discounted_return_mean": float(np.mean([episode.discounted for episode in played])),
-    }
+    } | {f"{name}_mean": x for name, x in mean_figures(map(Episode.figures, played)).items()}
+
+
+def means_of(score: dict[str, Any]) -> dict[str, float]:
+    """The means in a result of `evaluate`, by their names in `metrics.jsonl`."""
+    return {name.removesuffix("_mean"): x for name, x in score.items() if name.endswith("_mean")}
+
+
+def periodic_figures(agent: Agent, env: EnvSource | None) -> dict[str, float]:
+    """An evaluation in training. Its seed is always the same, so that checkpoints meet the same episodes,
+    and is not the default of `evaluate`, which would flatter the one that was chosen on them."""
+    config = agent.config
+    seed, num_envs = derive_seed(config.seed, 6), config.num_envs
+    return means_of(evaluate(agent, config.eval_episodes, seed=seed, env=env, num_envs=num_envs))
 
 
 def record(
@@ -133,12 +162,15 @@ def record(
     greedy: bool = False,
     env: EnvSource | None = None,
     episode_limit: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    wrapper: Wrappers | None = None,
 ) -> None:
     """Write one episode, or its first 2,000 steps, as an animated .gif, .png or .webp."""
     if Path(path).suffix.lower() not in (".gif", ".png", ".webp"):
         raise UsageError(f"a video's name must end in .gif, .png or .webp, not {path}")
     frames: list[Image.Image] = []
-    with trial(agent, 1, seed, env, flicker, episode_limit, render_mode="rgb_array") as stream:
+    env_kwargs = (env_kwargs or {}) | {"render_mode": "rgb_array"}
+    with trial(agent, 1, seed, env, flicker, episode_limit, env_kwargs, wrapper) as stream:
         for _ in play(agent, stream, greedy):
             if stream.episodes or len(frames) == MAX_VIDEO_STEPS:
                 break
@@ -163,6 +195,9 @@ def main(
     num_envs: int = NUM_ENVS,
     episode_limit: int | None = None,
     env: str | None = None,
+    env_kwargs: JsonObject = None,
+    wrapper: tuple[str, ...] | None = None,
+    best: bool = False,
     belief: str | None = None,
     trust: bool = False,
 ) -> None:
@@ -180,14 +215,18 @@ def main(
         num_envs: Episodes played side by side. More are faster on a small task, and draw other episodes.
         episode_limit: Truncate episodes at this length. By default as in training.
         env: Another environment with the same spaces, or the run's own again to allow its module.
+        env_kwargs: Arguments of the environment, laid over the run's own.
+        wrapper: Other wrappers, or the run's own again to allow their modules.
+        best: Score the checkpoint whose periodic evaluation was best, instead of the last.
         belief: The run's belief again, to allow its module.
         trust: Import the modules that the run names, which runs their code.
     """
     with plain_errors():
         if not all(0 <= level <= 1 for level in flicker):
             raise UsageError(f"--flicker must be between 0 and 1, not {flicker}")
-        agent, levels = load(folder, device, belief=belief, trust=trust), flicker or (None,)
+        agent, levels = load(folder, device, belief=belief, trust=trust, best=best), flicker or (None,)
         common: dict[str, Any] = {"seed": seed, "greedy": greedy, "env": env, "episode_limit": episode_limit}
+        common |= {"env_kwargs": env_kwargs, "wrapper": wrapper}
         if video is not None:
             record(agent, video, flicker=levels[0], **common)
         for level in levels:
@@ -197,9 +236,11 @@ def main(
 
 def _describe(score: dict[str, Any]) -> str:
     error = "" if score["return_stderr"] is None else f" ± {score['return_stderr']:.2g}"
+    numbers = [f"{name[5:]} {x:.5g}, " for name, x in means_of(score).items() if name.startswith("info/")]
     return (
         f"flicker {score['flicker']:g}: return {score['return_mean']:.5g}{error}, "
-        f"discounted {score['discounted_return_mean']:.5g}, over {score['episodes']} episodes"
+        f"discounted {score['discounted_return_mean']:.5g}, {''.join(numbers)}"
+        f"over {score['episodes']} episodes"
     )
 
 

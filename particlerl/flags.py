@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import pkgutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any, NoReturn
 from particlerl.agents.settings import AgentSettings, Flags, every_setting
 from particlerl.config import Config, Setting, Task, UsageError, flag
 from particlerl.envs.make import env_name, probe
+from particlerl.envs.wrappers import wrapper_names
 
-_CHOOSING = ("agent", "preset", "belief", "env", "env_kwargs")  # what the other flags and defaults depend on
+_CHOOSING = ("agent", "preset", "belief", "env", "env_kwargs", "wrapper")  # other flags depend on them
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,12 +28,16 @@ class _Parser(argparse.ArgumentParser):
             add_help=False,
             **options,
         )
-        folder = self.add_argument_group("The run folder")
+        folder = self.add_argument_group("The command")
         switch = argparse.BooleanOptionalAction
         folder.add_argument("--out", type=Path, metavar="DIR", help="By default a new one under runs/.")
         folder.add_argument("--resume", action=switch, help="Start the run in --out, or continue it.")
-        folder.add_argument("--trust", action=switch, help="Import the modules that a resumed run names.")
+        folder.add_argument("--trust", action=switch, help="Import the modules that a saved run names.")
         folder.add_argument("--progress", action=switch, help="Show a progress bar. (default: on)")
+        add = folder.add_argument
+        add("--callback", type=_function, metavar="MODULE:NAME", help="f(metrics, agent), after each line.")
+        add("--seeds", type=int, nargs="+", metavar="N", help="Train these side by side, in DIR/seed-N.")
+        add("--jobs", type=int, metavar="N", help="Seeds that train at once. By default all cores are used.")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
@@ -52,6 +58,13 @@ def parse(words: list[str]) -> dict[str, Any]:
     if rest:
         raise UsageError(f"{rest[0]!r} belongs to no flag")
     return given
+
+
+def _function(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot import {name!r} (write module:name): {error}") from error
 
 
 def _dashed(word: str) -> str:
@@ -80,6 +93,8 @@ def _add(group: Any, setting: Setting, help: str | None = None) -> None:
 
     if setting.kind is bool:
         group.add_argument(flag(setting.name), action=argparse.BooleanOptionalAction, help=help)
+    elif setting.kind is list:
+        group.add_argument(flag(setting.name), action="extend", nargs="+", metavar="TEXT", help=help)
     else:
         kind = {int: "N", float: "X", str: "TEXT"}.get(setting.kind, "JSON")
         shown = f"{{{','.join(map(str, setting.choices))}}}" if setting.choices else kind
@@ -89,6 +104,7 @@ def _add(group: Any, setting: Setting, help: str | None = None) -> None:
 def _help(flags: Flags, chosen: dict[str, Any]) -> str:
     task, preset = Task(), chosen.get("preset", AgentSettings.preset)
     if "env" in chosen:
+        wrapper_names(chosen.get("wrapper"))
         task = probe(Config(**chosen), env_name(chosen["env"]))
     defaults = flags.implied(preset, task)
     parser = _Parser(

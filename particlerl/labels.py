@@ -11,11 +11,11 @@ from particlerl.agents.settings import AgentSettings, Flags, reopen
 from particlerl.config import Task
 from particlerl.envs.make import is_pomdp_file
 from particlerl.run.folder import RunFolder
-from particlerl.run.settings import MACHINE_SETTINGS
+from particlerl.run.settings import FREE_SETTINGS
 
 Values = dict[str, Any]
 
-_NOT_COMPARED = {"seed", "log_steps", "checkpoint_seconds", *MACHINE_SETTINGS}
+_NOT_COMPARED = {"seed", *FREE_SETTINGS}
 
 
 def grouped(folders: Sequence[str | Path]) -> dict[str, list[RunFolder]]:

@@ -1,37 +1,33 @@
 """Train an agent: `python -m particlerl.train`, or `train(...)` from Python."""
 
-import re
+import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from particlerl import flags
-from particlerl.agents.agent import Agent, trusted
-from particlerl.agents.settings import Flags, belief_name, configure, reopen
+from particlerl import flags, starts
+from particlerl.agents.agent import Agent
 from particlerl.cli import plain_errors
-from particlerl.config import Config, Task, UsageError, flag, to_json
-from particlerl.envs.make import (
-    EnvSource,
-    env_name,
-    envs_for,
-    is_from_python,
-    is_pomdp_file,
-    probe,
-    spaces_of,
-)
+from particlerl.config import UsageError
+from particlerl.envs.copies import Factory
+from particlerl.envs.fingerprint import is_from_python
+from particlerl.envs.inputs import seed_environments
+from particlerl.envs.make import EnvSource, env_name, envs_for, is_pomdp_file, spaces_of
 from particlerl.envs.stream import derive_seed
+from particlerl.envs.wrappers import wrapper_names
+from particlerl.evaluate import periodic_figures
 from particlerl.run import distributed, host
-from particlerl.run.folder import RunFolder
+from particlerl.run.folder import RunFolder, new_folder
 from particlerl.run.loop import Trainer
-from particlerl.run.settings import MACHINE_SETTINGS
+from particlerl.run.monitor import Callback, Monitor
+from particlerl.seeds import train_seeds
 from particlerl.spaces import Spaces
-
-_NO_RUN = None, 0, None
 
 
 def train(
@@ -41,50 +37,98 @@ def train(
     resume: bool = False,
     trust: bool = False,
     progress: bool = True,
+    callback: Callback | None = None,
+    seeds: Sequence[int] | None = None,
+    jobs: int | None = None,
     **settings: Any,
 ) -> Path:
-    """Train an agent and return its run folder.
+    """Train an agent and return its run folder. Under torchrun, all processes make the same call.
 
-    `env` is a Gymnasium id, a `.pomdp` file, or a function or class that makes an environment. `settings`
-    are the agent's flags. Without `out` the run gets a new folder under `runs/`. With `resume` the run in
-    `out` is started, continued, or left alone if it is finished; `trust` is then as for `load`. Under
-    torchrun, all processes make the same call and train one agent together.
+    Args:
+        env: A Gymnasium id, a `.pomdp` file, or a function or class that makes an environment.
+        out: The run folder. By default a new one under `runs/`.
+        resume: Start the run in `out`, continue it, or leave it alone if it is finished.
+        trust: Import the modules that a resumed run, or the one in `init_from`, names. See `load`.
+        progress: Show a progress bar.
+        callback: `callback(metrics, agent)` is called after each logged line, in torchrun's first process.
+            If it returns False, the run is saved and `train` returns; if it raises, the run is saved too.
+            It may act with the agent or evaluate it: the random draws of training stay as they were.
+        seeds: Train one run for each, in `out/seed-N` and in a process of its own, and return `out`.
+            `resume` continues them, by default all, and gives a new seed the settings of the others.
+        jobs: How many of the `seeds` train at once. By default enough to keep every core busy.
+        settings: The agent's flags. `wrapper` may also be a class or a function, or a list of them.
     """
-    factory = env if callable(env) else None
-    with distributed.process_group(), host.own_random_states(), ExitStack() as stack:
-        writer = distributed.rank() == 0
+    if not (callback is None or callable(callback)):
+        raise UsageError(f"callback must be a function of (metrics, agent), not {callback!r}")
+    if resume and out is None:
+        raise UsageError("--resume needs --out")
+    with distributed.process_group(), host.own_random_states():
         if env is not None:
             settings["env"] = _shared_name(env)
-        saved, step, spaces = distributed.from_first(_saved_run(out) if resume and writer else _NO_RUN)
-        config = _continued(saved, settings, trust) if saved else _begun(settings, factory)
-        _require_one_run(distributed.gather(config))
-        if out and step >= config.steps:
-            if writer:
-                print(f"{out} is finished, at step {step}", file=sys.stderr)
-            return Path(out)
-        source = RunFolder(out).with_own_model(config).env if out and saved and writer else config.env
-        model = distributed.from_first(
-            Path(source).read_bytes() if writer and is_pomdp_file(source) else None
-        )
-        local = config if model is None else config.replace(env=stack.enter_context(_as_file(model)))
+        if "wrapper" in settings:
+            settings["wrapper"] = wrapper_names(settings["wrapper"])
+        if isinstance(settings.get("init_from"), str | Path):
+            settings["init_from"] = distributed.from_first(os.path.abspath(settings["init_from"]))
+        common: Any = {"factory": env if callable(env) else None, "callback": callback, "progress": progress}
+        if seeds is None and resume and out:
+            seeds = distributed.from_first(RunFolder(out).seeds()) or None
+        if seeds is not None:
+            return train_seeds(seeds, jobs, out, resume, trust, settings, **common)
+        if jobs is not None:
+            raise UsageError("--jobs would change nothing here: it needs --seeds")
+        return train_one(out, resume, trust, settings, **common)
 
+
+def train_one(
+    out: str | Path | None,
+    resume: bool,
+    trust: bool,
+    settings: dict[str, Any],
+    factory: Factory | None,
+    callback: Callback | None,
+    progress: bool,
+) -> Path:
+    """`train` for one seed, once its environment and wrappers have their names in `settings`."""
+    writer = distributed.rank() == 0
+    found = starts.saved_run(RunFolder(out)) if out and resume and writer else starts.Saved()
+    saved, step, spaces = distributed.from_first(found)
+    if saved:
+        config = starts.continued(saved, settings, factory, trust)
+    else:
+        config = starts.begun(settings, factory, trust)
+    starts.require_one_run(config)
+    if out and step >= config.steps:
+        if writer:
+            print(f"{out} is finished, at step {step}", file=sys.stderr)
+        return Path(out)
+    source = RunFolder(out).with_own_model(config).env if out and saved and writer else config.env
+    model = distributed.from_first(Path(source).read_bytes() if writer and is_pomdp_file(source) else None)
+    parent = None
+    if config.init_from and not spaces:
+        parent = distributed.from_first(starts.parent_checkpoint(config) if writer else {})
+        spaces = Spaces.from_dict(parent["agent"]["spaces"])
+
+    with ExitStack() as stack:
+        local = config if model is None else config.replace(env=stack.enter_context(_as_file(model)))
         stack.enter_context(host.using_threads(config.threads))
-        host.seed_environments(seed := derive_seed(config.seed, 4, distributed.rank()))
+        seed_environments(seed := derive_seed(config.seed, 4, distributed.rank()))
         torch.manual_seed(seed)  # for environments that draw when they are made
-        envs = stack.enter_context(closing(envs_for(local, config.num_envs, factory)))
+        threads = max(1, host.cores() - 1) if config.get("overlap") else 0  # the learner keeps a core
+        envs = stack.enter_context(closing(envs_for(local, config.num_envs, factory, threads=threads)))
         torch.manual_seed(config.seed)
         agent = Agent(spaces or spaces_of(envs), local, config.device)
         agent.require_spaces(spaces_of(envs))
-        trainer = Trainer(agent, envs)
-        run = RunFolder(distributed.from_first(out or (_new_folder(config) if writer else "")))
+        trainer = Trainer(agent, envs, parent)
+        run = RunFolder(distributed.from_first(out or (new_folder(config) if writer else "")))
         if writer:
             stack.enter_context(run.locked())
             if saved is None or run.read_config() != saved:  # another process may have been quicker
                 run.require_room(model)
         trainer.restore(run)
+        monitor = Monitor(agent, run, partial(periodic_figures, agent, factory), callback) if writer else None
         if writer:
             run.write_config(config, model)
-        trainer.train(run, progress)
+        trainer.train(run, progress, monitor)
     return run.path
 
 
@@ -101,68 +145,6 @@ def _as_file(model: bytes) -> Iterator[str]:
         file.write(model)
         file.flush()
         yield file.name
-
-
-def _saved_run(out: str | Path | None) -> tuple[Config | None, int, Spaces | None]:
-    """The settings of the run to resume, if it has begun, and the step and spaces of its checkpoint."""
-    if out is None:
-        raise UsageError("--resume needs --out")
-    run = RunFolder(out)
-    config = run.read_config() if run.holds_run() else None
-    if not run.checkpoint_file.exists():
-        return config, 0, None
-    checkpoint = run.read_checkpoint()
-    return config, checkpoint["step"], Spaces.from_dict(checkpoint["agent"]["spaces"])
-
-
-def _begun(settings: dict[str, Any], factory: EnvSource | None) -> Config:
-    draft = Config(**Flags(settings).checked(settings))
-    task = distributed.from_first(Task() if distributed.rank() else probe(draft, factory))
-    return configure(task, **settings)
-
-
-def _continued(saved: Config, settings: dict[str, Any], trust: bool) -> Config:
-    """The saved run's settings, with the only changes that leave it the same run."""
-    if saved.env == "<python>" and is_from_python(
-        settings.get("env", "")
-    ):  # formats 1 and 2 did not say which
-        saved = saved.replace(env=settings["env"])
-    for name in {"agent", "belief"} & settings.keys():
-        _require_same(saved, name, belief_name(settings[name]))
-    saved = trusted(saved, settings.get("belief"), trust)
-    settings = Flags(vars(saved)).checked(settings)
-    for name, value in settings.items():
-        if name not in MACHINE_SETTINGS and not (name == "steps" and value > saved.steps):
-            _require_same(saved, name, value)
-    return reopen(saved.replace(**settings))
-
-
-def _require_same(saved: Config, name: str, value: Any) -> None:
-    if to_json(value) != (before := saved.get(name)):
-        edited = name == "env" and is_from_python(value) and is_from_python(before)
-        advice = f'. If the task is the same, write {value} as "env" in config.json' if edited else ""
-        raise UsageError(f"{flag(name)} {value} conflicts with the saved run, which has {before}{advice}")
-
-
-def _require_one_run(configs: list[Config]) -> None:
-    for rank, config in enumerate(configs):
-        for name, value in to_json(vars(config)).items():
-            if name not in MACHINE_SETTINGS and value != (first := to_json(configs[0].get(name))):
-                raise UsageError(f"process {rank} has {flag(name)} {value}, but process 0 has {first}")
-
-
-def _new_folder(config: Config) -> Path:
-    """Creating it claims it, so runs that start together get different folders."""
-    task = config.env.split()[1] if is_from_python(config.env) else re.split("[/:]", config.env)[-1]
-    Path("runs").mkdir(exist_ok=True)
-    number = 1
-    while True:
-        folder = Path("runs", "-".join([config.agent, re.sub(r"[^\w-]", "", task), str(number)]))
-        try:
-            folder.mkdir()
-            return folder
-        except FileExistsError:
-            number += 1
 
 
 def main(args: list[str]) -> None:

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "adapters": ("ops",),
     "info": ("ops",),
 }
-COMMANDS = ("train", "evaluate", "plot", "flags", "labels", "cli")
+COMMANDS = ("train", "evaluate", "plot", "flags", "labels", "cli", "starts", "seeds", "table", "export")
 MAY_NOT_IMPORT = {
     "envs": ("nn", "beliefs", "learners", "agents", "run", *COMMANDS),
     "nn": ("beliefs", "learners", "agents", "run", *COMMANDS),

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from particlerl.agents.settings import belief_class, belief_name, is_known, reopen
+from particlerl.agents.settings import belief_class, belief_name, reopen
 from particlerl.agents.table import AGENTS
 from particlerl.beliefs import Belief, BeliefOutput
-from particlerl.config import Config, UsageError, require_trust
+from particlerl.config import PASSED, Config, UsageError, require_trust
 from particlerl.envs.inputs import Preprocessor, empty_entries
 from particlerl.envs.make import env_name, module_of
+from particlerl.envs.wrappers import wrapper_names
 from particlerl.nn.layers import full_precision, in_float32
 from particlerl.run.folder import RunFolder
 from particlerl.spaces import Spaces, flat_mask
@@ -28,7 +29,7 @@ class Particles(NamedTuple):
 
 
 class Agent:
-    """A network with its normalisers. `act` plays one environment, without a learner."""
+    """A network with its normalisers. `act` plays one environment or a batch, without a learner."""
 
     def __init__(self, spaces: Spaces, config: Config, device: str = "cpu") -> None:
         self.spaces, self.config, self.recipe = spaces, config, AGENTS[config.agent]
@@ -38,48 +39,75 @@ class Agent:
         self.preprocess = Preprocessor(spaces, config, self.network.device, not self.network.raw_inputs)
         self.reset()
 
-    def reset(self) -> None:
-        """Forget the past. Call it before each new episode, and after a lost life on Atari."""
-        self._state = self.network.initial_state(1)
-        self._action = self.spaces.zero_action(1)
+    def reset(self, num_envs: int | None = None) -> None:
+        """Forget the past. Call it before each new episode, and after a lost life on Atari.
+
+        With `num_envs` the agent plays that many environments at once, until the next `reset`.
+        """
+        if num_envs is not None and not (isinstance(num_envs, int | np.integer) and num_envs > 0):
+            raise UsageError(f"num_envs must be a positive whole number, not {num_envs!r}")
+        self._batched = num_envs is not None
+        self._state = self.network.initial_state(num_envs or 1)
+        self._action = self.spaces.zero_action(num_envs or 1)
         self._belief: BeliefOutput | None = None
 
     @property
     def belief(self) -> Particles | None:
-        """After the last observation. The tensors are the caller's own."""
+        """After the last observation; of a batch, it leads with B. The tensors are the caller's own."""
         if self._belief is None:
             return None
-        features, log_weights = self._belief.features[0, 0], self._belief.log_weights[0, 0]
+        rows = slice(None) if self._batched else 0
+        features, log_weights = self._belief.features[0, rows], self._belief.log_weights[0, rows]
         return Particles(full_precision(features).clone(), log_weights.exp())
 
     @torch.inference_mode()
     def act(
         self,
         observation: Any,
-        reward: float | None = None,
+        reward: Any = None,
         *,
-        hidden: bool = False,
+        first: Any = None,
+        hidden: Any = None,
         greedy: bool = False,
         action_mask: Any = None,
     ) -> Any:
         """Update the belief and choose an action, in the environment's own space.
 
-        `reward` is that of the previous action, and is left out for an episode's first observation.
-        `hidden` marks a step whose reward the flicker hid, for agents trained with `flicker_rewards`.
-        `action_mask` marks the legal actions, and is needed if any was illegal in training.
+        After `reset(num_envs)` the arguments and the result lead with B, as a vector environment's do.
+
+        Args:
+            observation: As the environment gave it.
+            reward: That of the previous action. It is left out for the first observation after `reset`.
+            first: Marks an observation that starts a new episode, so that its past is forgotten.
+            hidden: Marks a step whose reward the flicker hid, for agents trained with `flicker_rewards`.
+            greedy: Take the policy's mean or likeliest action instead of sampling.
+            action_mask: Marks the legal actions, and is needed if any was illegal in training.
         """
-        first = self._belief is None
-        if reward is None and not first and not hidden and self.config.get("reward_in_filter"):
+        starts = self._column("first", first, bool) | (self._belief is None)
+        seen = ~(starts | self._column("hidden", hidden, bool))
+        if reward is None and seen.any() and self.config.get("reward_in_filter"):
             raise UsageError("this agent filters on rewards: pass the last one, or reset() for a new episode")
-        seen = reward is not None and not first and not hidden
-        flags = np.array([seen]), np.array([first])
-        rewards = np.array(reward if seen else 0.0, np.float64).reshape(1)
-        arrays = self.spaces.split(observation, batched=False)
-        inputs = self.preprocess(arrays, self._action, rewards, *flags, self._mask(action_mask))
+        seen &= reward is not None
+        rewards = np.where(seen, self._column("reward", reward, np.float64), 0.0)
+        arrays = self.spaces.split(observation, self._batched)
+        if sizes := {len(array) for array in arrays} - {len(seen)}:
+            raise UsageError(f"there are {sizes.pop()} observations, but reset() was given {len(seen)}")
+        inputs = self.preprocess(arrays, self._action, rewards, seen, starts, self._mask(action_mask))
         output, _ = self.network.step(inputs, self._state)
         self._state, self._belief = output.belief.state, output.belief
         self._action = (output.policy.greedy() if greedy else output.policy.sample())[0]
-        return self.spaces.action_to_env(self._action.cpu().numpy())[0]
+        actions = self.spaces.action_to_env(self._action.cpu().numpy())
+        return actions if self._batched else actions[0]
+
+    def _column(self, name: str, values: Any, dtype: Any) -> np.ndarray:
+        """[B], with zeros for None."""
+        count = len(self._action)
+        column = np.zeros(count, dtype) if values is None else np.asarray(values, dtype).ravel()
+        if len(column) != count:
+            raise UsageError(
+                f"{name} must hold {count} value(s), one for each environment, not {len(column)}"
+            )
+        return column
 
     def _mask(self, mask: Any) -> np.ndarray | None:
         if mask is None:
@@ -88,7 +116,11 @@ class Agent:
             return None
         if not self.spaces.action.classes:
             raise UsageError("action_mask is for discrete actions, and this agent's are a Box")
-        legal = flat_mask(mask, self.spaces.action.classes)[None]
+        legal = np.array(
+            [flat_mask(x, self.spaces.action.classes) for x in (mask if self._batched else [mask])]
+        )
+        if len(legal) != len(self._action):
+            raise UsageError(f"action_mask must have {len(self._action)} rows, not {len(legal)}")
         if empty_entries(legal, self.spaces.action).any():
             raise UsageError("action_mask allows no action")
         return legal
@@ -108,6 +140,22 @@ class Agent:
             raise UsageError("checkpoint.pt does not fit the settings in config.json") from error
         self.preprocess.load_state_dict(state["normalizers"])
 
+    def inherit(self, state: dict[str, Any]) -> None:
+        """Take the weights and normalisers of another run's agent, with or without its prior policy."""
+        own, theirs = self.network.state_dict(), state["network"]
+        weights = {
+            f"prior.{x.removeprefix('policy.')}": w for x, w in theirs.items() if x.startswith("policy.")
+        }
+        weights = {x: w for x, w in (weights | theirs).items() if x in own or not x.startswith("prior.")}
+        for name in own | weights:
+            here, there = (list(x[name].shape) if name in x else "absent" for x in (own, weights))
+            if here != there:
+                raise UsageError(
+                    f"the weights of --init-from do not fit these settings: {name} is {there} there, "
+                    f"and {here} here"
+                )
+        self.load_state_dict(state | {"network": weights})
+
     def require_spaces(self, spaces: Spaces) -> None:
         if spaces != self.spaces:
             raise UsageError(
@@ -116,16 +164,21 @@ class Agent:
 
 
 def load(
-    folder: str | Path, device: str = "cpu", *, belief: str | type[Belief] | None = None, trust: bool = False
+    folder: str | Path,
+    device: str = "cpu",
+    *,
+    belief: str | type[Belief] | None = None,
+    trust: bool = False,
+    best: bool = False,
 ) -> Agent:
-    """The agent in a run folder's last checkpoint.
+    """The agent in a run folder's last checkpoint, or in the one whose periodic evaluation was `best`.
 
     A module that the folder names is imported only with `trust`, unless it is particlerl's, ale-py's or
     POPGym's. Instead, you may import it yourself, or give the `belief` again.
     """
     run = RunFolder(folder)
     config = run.with_own_model(trusted(run.read_config(), belief, trust))
-    state = run.read_checkpoint()["agent"]
+    state = run.read_checkpoint(best)["agent"]
     with torch.random.fork_rng(devices=[]):  # building a network draws its weights
         agent = Agent(Spaces.from_dict(state["spaces"]), config, device)
     agent.load_state_dict(state)
@@ -136,11 +189,14 @@ def trusted(saved: Config, belief: str | type[Belief] | None, trust: bool) -> Co
     """A saved run's `Config`, after the imports that the caller has allowed."""
     if belief is not None:
         saved = saved.replace(belief=belief_name(belief))
-    elif not (trust or is_known(saved.belief)):
+    elif not (trust or saved.belief in PASSED):
         require_trust(saved.belief.partition(":")[0], "belief")
     if trust and module_of(saved.env):
         env_name(saved.env)
-    return reopen(saved)
+    config = reopen(saved)
+    if trust:
+        wrapper_names(config.wrapper)
+    return config
 
 
 def _belief(spaces: Spaces, config: Config) -> Belief:

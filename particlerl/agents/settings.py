@@ -10,7 +10,7 @@ from particlerl import beliefs
 from particlerl.agents.presets import ATARI, Layer
 from particlerl.agents.table import AGENTS
 from particlerl.beliefs import Belief
-from particlerl.config import Config, Setting, Settings, Task, UsageError, describe, flag, setting
+from particlerl.config import PASSED, Config, Setting, Settings, Task, UsageError, describe, flag, setting
 from particlerl.envs.inputs import InputSettings
 from particlerl.envs.make import TaskSettings
 from particlerl.run.settings import RunSettings
@@ -28,9 +28,9 @@ _OTHER_NAMES = {
     "updates": ("gradient_steps",),
     "target_rate": ("tau",),
     "particles": ("k",),
+    "eval_every": ("eval_freq",),
+    "wrapper": ("env_wrapper", "wrapper_class"),
 }
-
-_classes: dict[str, type[Belief]] = {}  # that were passed as objects: their names may not lead to them
 
 
 class AgentSettings(Settings):
@@ -50,14 +50,14 @@ def belief_name(belief: Any) -> Any:
         return belief
     ours = getattr(beliefs, belief.__name__, None) is belief
     name = f"{beliefs.__name__ if ours else belief.__module__}:{belief.__qualname__}"
-    _classes[name] = belief
+    PASSED[name] = belief
     return name
 
 
 def belief_class(name: str) -> type[Belief]:
     """It imports the module that `name` names."""
     try:
-        belief = _classes.get(name) or pkgutil.resolve_name(name)
+        belief = PASSED.get(name) or pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UsageError(f"cannot import the belief {name!r} (write module:Class): {error}") from error
     if not (isinstance(belief, type) and issubclass(belief, Belief)):
@@ -124,6 +124,14 @@ class Flags:
         conditions = [part[name].when for part in self.parts.values() if name in part]
         return conditions if all(conditions) else []
 
+    def require_effect(self, names: Iterable[str], config: Config, task: Task) -> None:
+        """Refuse a value that would change nothing on this `task`."""
+        context = config.replace(task=task, belief_class=self.belief)
+        for name in names:
+            if (needs := self.needs(name)) and not any(need.holds(context) for need in needs):
+                wanted = ", or ".join(dict.fromkeys(need.text for need in needs))
+                raise UsageError(f"{flag(name)} would change nothing here: it needs {wanted}")
+
     def _suggestion(self, name: str) -> str:
         names = {name: name for name in self.table}
         names |= {other: own for own, others in _OTHER_NAMES.items() if own in names for other in others}
@@ -131,17 +139,16 @@ class Flags:
         return f": did you mean {flag(names[close[0]])}?" if close else ""
 
 
-def configure(task: Task = Task(), /, **given: Any) -> Config:  # noqa: B008
-    """The `Config` of a new run. A setting that would change nothing on this `task` is an error."""
-    flags = Flags(given)
+def configure(task: Task = Task(), inherited: Layer | None = None, /, **given: Any) -> Config:  # noqa: B008
+    """The `Config` of a new run, whose defaults give way to `inherited` values.
+
+    A setting that would change nothing on this `task` is an error.
+    """
+    flags = Flags(chosen := (inherited or {}) | given)
     given = flags.checked(given)
-    implied = flags.implied(given.get("preset", AgentSettings.preset), task)
-    context = Config(**implied | given, task=task, belief_class=flags.belief)
-    for name, value in given.items():
-        needs = flags.needs(name)
-        if value != implied[name] and needs and not any(need.holds(context) for need in needs):
-            wanted = ", or ".join(dict.fromkeys(need.text for need in needs))
-            raise UsageError(f"{flag(name)} would change nothing here: it needs {wanted}")
+    implied = flags.whole(flags.implied(chosen.get("preset", AgentSettings.preset), task) | (inherited or {}))
+    changed = [name for name, value in given.items() if value != implied[name]]
+    flags.require_effect(changed, Config(**implied | given), task)
     return flags.config(implied | given)
 
 
@@ -154,11 +161,6 @@ def reopen(saved: Config) -> Config:
 def every_setting() -> dict[str, Setting]:
     """Those of all built-in agents."""
     return {name: entry for agent in AGENTS for name, entry in Flags({"agent": agent}).table.items()}
-
-
-def is_known(name: str) -> bool:
-    """Whether the belief of this name was passed as a class, and so needs no import."""
-    return name in _classes
 
 
 def _belief_parts(belief: type[Belief]) -> Iterable[type[Settings]]:

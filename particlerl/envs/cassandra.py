@@ -30,14 +30,14 @@ _FINITE = -sys.float_info.max, sys.float_info.max
 Index = tuple[int | slice, ...]
 
 
-def read_pomdp(path: str | os.PathLike[str]) -> POMDP:
+def read_pomdp(path: str | os.PathLike[str], errors: str = "surrogateescape") -> POMDP:
     """The model in a `.pomdp` file. Costs become negative rewards.
 
     `reward` has size 1 on each axis that no entry tells apart. A malformed file, or one with a table of
     over 2^28 entries, raises `UsageError` (a `ValueError`) with the line and the cause. Only comments may
-    be in another encoding than UTF-8.
+    be in another encoding than UTF-8, unless `errors` is "replace", which reads every such byte as U+FFFD.
     """
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+    with open(path, encoding="utf-8-sig", errors=errors) as file:
         parser = _Parser(file)
         try:
             return parser.parse()

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -13,9 +13,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import TimeLimit
 
 from particlerl.envs.finite import FiniteEnv
-from particlerl.envs.inputs import MASK
+from particlerl.envs.inputs import MASK, NUMBERS
 from particlerl.envs.mountain_hike import MountainHike
 from particlerl.envs.single import Single
+from particlerl.envs.workers import Workers
+from particlerl.envs.wrappers import Wrap
 from particlerl.spaces import Spaces, flat_mask
 
 Factory = Callable[..., Any]
@@ -40,7 +42,10 @@ class Tidy(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         reward = reward if isinstance(reward, float) else np.asarray(reward, np.float64).item()
-        return _own(observation), reward, bool(terminated), bool(truncated), self._read(info)
+        read = self._read(info)
+        if (terminated or truncated) and (numbers := _numbers(info)):
+            read[NUMBERS] = numbers
+        return _own(observation), reward, bool(terminated), bool(truncated), read
 
     def _read(self, info: dict[str, Any]) -> dict[str, Any]:
         read: dict[str, Any] = {
@@ -51,28 +56,53 @@ class Tidy(gymnasium.Wrapper):
         return read
 
 
-def copies(make: Factory, num_envs: int, limit: int | None) -> VectorEnv:
+def copies(
+    make: Factory, num_envs: int, limit: int | None, wrappers: Sequence[Wrap] = (), workers: int = 0
+) -> VectorEnv:
     """`num_envs` environments from a function that makes one, or a vector of them.
 
-    `limit` replaces their own time limit.
+    The `wrappers` go around each, innermost first, and `limit` then replaces their time limit. With
+    `workers` they are made and stepped in that many subprocesses, unless the task is stepped as arrays.
     """
     sized = _takes_num_envs(make)
     first = make(num_envs=num_envs) if sized else make()
-    if isinstance(first, FiniteEnv | MountainHike) and first.num_envs == num_envs:
+    if isinstance(first, FiniteEnv | MountainHike) and first.num_envs == num_envs and not wrappers:
         first.max_episode_steps = limit or first.max_episode_steps
         return first
     if isinstance(first, VectorEnv):
         with closing(first):
             makers = _unpacked(first, partial(make, num_envs=1) if sized else make)
-        members = [makers[i % len(makers)]() for i in range(num_envs)]
+        makers = [makers[i % len(makers)] for i in range(num_envs)]
     elif isinstance(first, gymnasium.Env):
-        members = [first, *(make(num_envs=num_envs) if sized else make() for _ in range(num_envs - 1))]
+        makers = [partial(make, num_envs=num_envs) if sized else make] * num_envs
+        if workers:
+            first.close()
+        else:
+            makers[0] = lambda: first
     else:
         raise TypeError(f"it returned {type(first).__name__}, which is no environment of Gymnasium's")
-    if len({id(member.unwrapped) for member in members}) < num_envs:
-        raise ValueError("it returns the same object each time, and must make a new one")
-    tidy = [partial(Tidy, _limited(member, limit) if limit else member) for member in members]
-    return SyncVectorEnv(tidy, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    def constructor(rows: range) -> VectorEnv:
+        members = [makers[row]() for row in rows]
+        if len({id(member.unwrapped) for member in members}) < len(rows):
+            raise ValueError("it returns the same object each time, and must make a new one")
+        for wrap in wrappers:
+            members = list(map(wrap, members))
+        tidy = [partial(Tidy, _limited(member, limit) if limit else member) for member in members]
+        return SyncVectorEnv(tidy, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    return Workers(constructor, num_envs, min(workers, num_envs)) if workers else constructor(range(num_envs))
+
+
+def _numbers(info: dict[str, Any]) -> tuple[tuple[str, float], ...]:
+    """The finite numbers and truth values. Names that begin with an underscore are a vector's masks."""
+    return tuple(
+        (name, float(value))
+        for name, value in info.items()
+        if isinstance(name, str) and not name.startswith("_") and name not in _FLAGS
+        if isinstance(value, int | float | np.generic | np.ndarray)
+        if (array := np.asarray(value)).shape == () and array.dtype.kind in "biuf" and np.isfinite(array)
+    )
 
 
 def _takes_num_envs(make: Factory) -> bool:

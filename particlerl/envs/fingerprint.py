@@ -14,12 +14,16 @@ import numpy as np
 DEPTH = 8
 
 
-def fingerprint(factory: Any) -> str:
+def python_name(factory: Any) -> str:
     """Its name and a digest. A class counts by its name; a function by its code and the values it reads."""
     digest = hashlib.sha256(repr(_described(factory, DEPTH, frozenset())).encode()).hexdigest()[:8]
     while isinstance(factory, partial):
         factory = factory.func
-    return f"{getattr(factory, '__name__', type(factory).__name__).strip('<>')} {digest}"
+    return f"<python {getattr(factory, '__name__', type(factory).__name__).strip('<>')} {digest}>"
+
+
+def is_from_python(name: str) -> bool:
+    return name.startswith("<python")
 
 
 def _described(value: Any, depth: int, used: frozenset[Any]) -> Any:

@@ -1,5 +1,8 @@
 """From an environment's arrays to the tensors that a belief reads."""
 
+import random
+import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +14,7 @@ from particlerl.config import Config, Natural, Settings, UsageError, When, setti
 from particlerl.spaces import HUGE, Part, Spaces
 
 MASK = "action_mask"
+NUMBERS = "numbers"  # in the last `info` of an episode: the pairs of name and value to log
 
 
 class InputSettings(Settings):
@@ -50,6 +54,25 @@ class EnvFailure(UsageError):
 
 class NotFinite(EnvFailure, FloatingPointError):
     """The environment returned NaN or an infinity."""
+
+
+def guarded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call an environment's `method`, and turn what it raises into an `EnvFailure` that names the line."""
+    try:
+        return method(*args, **kwargs)
+    except EnvFailure:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise EnvFailure(
+            f"the environment's {method.__name__} raised {error!r} at {place.filename}:{place.lineno}"
+        ) from error
+
+
+def seed_environments(seed: int) -> None:
+    """Seed the global generators of Python and NumPy, from which an environment may draw."""
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 class Normalizer(RunningMeanStd):

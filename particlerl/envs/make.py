@@ -4,7 +4,7 @@ import importlib
 import inspect
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,16 +12,29 @@ from typing import Any, TypeGuard
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from particlerl.config import Config, Count, Fraction, Settings, Task, UsageError, require_trust, setting
+from particlerl.config import (
+    Config,
+    Count,
+    Fraction,
+    Natural,
+    Settings,
+    Task,
+    UsageError,
+    When,
+    require_trust,
+    setting,
+)
 from particlerl.envs.atari import Atari
 from particlerl.envs.cassandra import read_pomdp
 from particlerl.envs.copies import Factory, copies
-from particlerl.envs.fingerprint import fingerprint
+from particlerl.envs.fingerprint import is_from_python, python_name
 from particlerl.envs.finite import FiniteEnv, horizon
 from particlerl.envs.flicker import Flicker
+from particlerl.envs.single import Single
 from particlerl.envs.tabular import Tabular
+from particlerl.envs.wrappers import Wrap, find_wrapper
 from particlerl.spaces import Spaces
 
 EnvSource = str | Path | Factory
@@ -29,6 +42,7 @@ UNDISCOUNTED_STEPS = (
     2000  # of a `.pomdp` file's episode: with neither an end nor a discount, it needs a length
 )
 _ATARI = ("ale_py.env:AtariEnv", "particlerl.envs.atari:flickering_atari")
+_PACKAGES = {"popgym": "popgym", "MiniGrid": "minigrid", "BabyAI": "minigrid"}  # by the start of their ids
 
 
 class TaskSettings(Settings):
@@ -39,12 +53,24 @@ class TaskSettings(Settings):
         "Any Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0, or the path of a .pomdp file.",
     )
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
+    wrapper: list[str] = setting(
+        [], "Gymnasium wrappers, innermost first, each as module:Class or 'module:Class(arguments)'."
+    )
     flicker: Fraction | None = setting(
         None, "Probability that an observation is zeroed. None leaves the environment's own, usually 0."
     )
     episode_limit: Count | None = setting(
         None, "Truncate episodes at this length. None leaves the environment's own limit, if it has one."
     )
+    workers: Natural = setting(
+        0,
+        "Subprocesses that share the stepping of the environments; 0 steps them in this process.",
+        when=When("an environment that is not stepped as arrays", lambda config: config.task.copies),
+    )
+
+    def check(self, config: Config) -> None:
+        if self.workers > config.num_envs:
+            raise UsageError(f"each of the {self.workers} --workers needs an environment: raise --num-envs")
 
 
 def make_envs(
@@ -54,57 +80,86 @@ def make_envs(
     *,
     flicker: float | None = None,
     episode_limit: int | None = None,
+    wrappers: Sequence[Wrap] = (),
+    workers: int = 0,
+    threads: int = 0,
 ) -> VectorEnv:
     """`num_envs` copies that reset in the step that ends an episode. `kwargs` go to the environment.
 
     Every Atari id gives `particlerl.envs.atari.Atari`. `flicker` and `episode_limit` replace the
     environment's own. A `.pomdp` file is truncated once its discount leaves only 0.1% of the return.
+    The `wrappers` go around each copy, inside the flicker. `workers` subprocesses step the copies, except
+    those of Atari and the built-in tasks, which without wrappers are stepped together. `threads` is how many
+    emulators of Atari run at once, unless `kwargs` say; 0 leaves that to ale-py.
     """
     kwargs = kwargs or {}
     limited: dict[str, Any] = kwargs | ({"max_episode_steps": episode_limit} if episode_limit else {})
-    envs: VectorEnv
+    each = partial(copies, num_envs=num_envs, limit=episode_limit, wrappers=wrappers, workers=workers)
+
+    def arrays(make: Factory) -> VectorEnv:
+        if not wrappers:
+            return make(num_envs=num_envs)
+        envs: Any = each(lambda: Single(make(num_envs=1)))
+        with closing(make(num_envs=1)) as envs.original:
+            return envs
+
     with _blamed(env):
         if is_pomdp_file(env):
-            model = read_pomdp(env)
+            model = read_pomdp(env, limited.pop("errors", "surrogateescape"))
             steps = horizon(model.discount)
             own: dict[str, Any] = {"max_episode_steps": steps if steps < math.inf else UNDISCOUNTED_STEPS}
-            envs = Tabular(model, num_envs, **own | limited)
+            envs = arrays(partial(Tabular, model, **own | limited))
         elif callable(env):
-            envs = copies(partial(env, **kwargs), num_envs, episode_limit)
-        elif (spec := _find_spec(str(env))).entry_point in _ATARI:
+            envs = each(partial(env, **kwargs))
+        elif is_atari(spec := _find_spec(str(env))):
             settings = {name: value for name, value in spec.kwargs.items() if name != "frameskip"} | limited
             own_flicker = settings.pop("flicker", None)
             flicker = own_flicker if flicker is None else flicker
-            envs = Atari(num_envs=num_envs, **settings)
+            settings.setdefault("num_threads", 0 if wrappers else threads)
+            envs = arrays(partial(Atari, **settings))
         elif spec.namespace == "particlerl" and spec.vector_entry_point:
             own = {"max_episode_steps": spec.max_episode_steps}
-            envs = gymnasium.make_vec(spec, num_envs, **own | limited)
+            envs = arrays(partial(gymnasium.make_vec, spec, **own | limited))
         else:
-            envs = copies(partial(gymnasium.make, spec.id, **kwargs), num_envs, episode_limit)
+            envs = each(partial(gymnasium.make, spec.id, **kwargs))
     return Flicker(envs, flicker) if flicker else envs
 
 
-def envs_for(config: Config, num_envs: int, env: EnvSource | None = None, **more: Any) -> VectorEnv:
+def envs_for(
+    config: Config,
+    num_envs: int,
+    env: EnvSource | None = None,
+    more: dict[str, Any] | None = None,
+    threads: int = 0,
+) -> VectorEnv:
     """The environments of a run, with `more` arguments. `env` replaces the run's own."""
     task = config.of(TaskSettings)
     if env is None:
         require_trust(module_of(task.env), "env")
-    kwargs = task.env_kwargs if env is None else _inherited(task, env)
+    kwargs = task.env_kwargs if env is None else inherited_kwargs(task, env)
     return make_envs(
-        env or task.env, num_envs, kwargs | more, flicker=task.flicker, episode_limit=task.episode_limit
+        env or task.env,
+        num_envs,
+        kwargs | (more or {}),
+        flicker=task.flicker,
+        episode_limit=task.episode_limit,
+        wrappers=list(map(find_wrapper, task.wrapper)),
+        workers=task.workers,
+        threads=threads,
     )
 
 
 def probe(config: Config, env: EnvSource | None) -> Task:
-    with closing(envs_for(config, 1, env)) as envs:
+    with closing(envs_for(config.replace(workers=0), 1, env)) as envs:
         spaces = spaces_of(envs)
         return Task(
             pixels=bool(spaces.images),
-            atari=isinstance(envs.unwrapped, Atari),
+            atari=isinstance(original(envs), Atari),
             vector=bool(spaces.vector_size),
             real=bool(spaces.real_size),
             continuous=spaces.action.kind == "real",
             flicker=bool(flicker_of(envs)) or callable(env),  # which may blank its own observations
+            copies=isinstance(envs.unwrapped, SyncVectorEnv),
             discount=own_discount(envs),
         )
 
@@ -121,7 +176,7 @@ def env_name(env: EnvSource) -> str:
     if is_pomdp_file(env):
         return os.path.abspath(env)  # links stay, since their targets may lack the suffix
     if callable(env):
-        return f"<python {fingerprint(env)}>"
+        return python_name(env)
     if not isinstance(env, str):
         raise UsageError(
             "env must be an id, a .pomdp file, or a function or class that makes a new environment"
@@ -135,9 +190,14 @@ def module_of(name: str) -> str:
     return "" if is_pomdp_file(name) else name.rpartition(":")[0]
 
 
+def original(envs: VectorEnv) -> VectorEnv:
+    """The vector beneath the flicker. If a built-in task has wrappers, a closed one of that task instead."""
+    return getattr(envs.unwrapped, "original", envs.unwrapped)
+
+
 def own_discount(envs: VectorEnv) -> float | None:
     """The discount that is part of the task, if there is one."""
-    task = envs.unwrapped
+    task = original(envs)
     return task.discount if isinstance(task, FiniteEnv) else None
 
 
@@ -145,15 +205,15 @@ def flicker_of(envs: VectorEnv) -> float:
     return envs.probability if isinstance(envs, Flicker) else 0.0
 
 
+def is_atari(spec: EnvSpec) -> bool:
+    return spec.entry_point in _ATARI
+
+
 def is_pomdp_file(env: EnvSource) -> TypeGuard[str | Path]:
     return isinstance(env, str | Path) and str(env).lower().endswith(".pomdp")
 
 
-def is_from_python(name: str) -> bool:
-    return name.startswith("<python")
-
-
-def _inherited(task: TaskSettings, env: EnvSource) -> dict[str, Any]:
+def inherited_kwargs(task: TaskSettings, env: EnvSource) -> dict[str, Any]:
     """The run's arguments that `env` gets. None of them may undo what another environment says itself."""
     if not task.env_kwargs or env_name(env).rpartition(":")[2] == task.env.rpartition(":")[2]:
         return task.env_kwargs
@@ -172,8 +232,8 @@ def _find_spec(env: str) -> EnvSpec:
     if is_from_python(env):
         raise ValueError("this run was given its environment from Python, so pass it again as env=")
     module, _, name = env.rpartition(":")
-    if module or name.startswith("popgym-"):
-        importlib.import_module(module or "popgym")
+    if module := module or _PACKAGES.get(name.partition("-")[0], ""):
+        importlib.import_module(module)
     namespace, stem, version = parse_env_id(name)
     return gymnasium.spec(
         get_env_id(namespace, stem, find_highest_version(namespace, stem)) if version is None else name

@@ -1,7 +1,7 @@
 """A vector environment as an agent meets it: `Inputs` out, actions in, and a tally of true returns."""
 
-import traceback
-from collections.abc import Callable
+import statistics
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,20 @@ from torch import Tensor
 
 from particlerl.envs.atari import Atari
 from particlerl.envs.flicker import Flicker
-from particlerl.envs.inputs import MASK, EnvFailure, Inputs, Preprocessor, empty_entries, to_device
+from particlerl.envs.inputs import (
+    MASK,
+    NUMBERS,
+    EnvFailure,
+    Inputs,
+    Preprocessor,
+    empty_entries,
+    guarded,
+    to_device,
+)
 from particlerl.envs.make import own_discount
+from particlerl.envs.workers import Workers
+
+SUCCESS = "info/is_success"
 
 
 class Transition(NamedTuple):
@@ -29,6 +41,23 @@ class Episode(NamedTuple):
     env: int
     total: float
     discounted: float  # by the task's own discount, or else the run's
+    length: int
+    numbers: tuple[tuple[str, float], ...]  # by name, of its last `info`
+
+    def figures(self) -> dict[str, float]:
+        """By their names in `metrics.jsonl`."""
+        own = {"return": self.total, "discounted_return": self.discounted, "episode_length": self.length}
+        return own | {f"info/{name}": value for name, value in self.numbers}
+
+
+def mean_figures(episodes: Iterable[dict[str, float]]) -> dict[str, float]:
+    """Each figure's mean over the episodes that have it. One that reports no success counts as a failure."""
+    columns: dict[str, list[float]] = {}
+    for figures in (episodes := list(episodes)):
+        for name, value in figures.items():
+            columns.setdefault(name, []).append(value)
+    means = {name: statistics.fmean(values) for name, values in columns.items()}
+    return means | ({SUCCESS: sum(columns[SUCCESS]) / len(episodes)} if SUCCESS in columns else {})
 
 
 class Stream:
@@ -47,30 +76,31 @@ class Stream:
         self.steps = 0  # of each environment
         batch = envs.num_envs
         self._total, self._discounted, self._weight = np.zeros(batch), np.zeros(batch), np.ones(batch)
+        self._began = np.zeros(batch, np.int64)
         # Episodes of one fixed length would otherwise show the learner a single phase at a time.
         self._restart_at = np.arange(batch) * (self.settings.stagger if learn else 0) // batch
         self._last_restart = int(self._restart_at[-1])
         self._sent: np.ndarray | None = None
-        observation, info = _guarded(envs.reset, seed=seed)
+        observation, info = guarded(envs.reset, seed=seed)
         no, action = np.zeros(batch, bool), self.spaces.zero_action(batch)
         self._observe(observation, action, np.zeros(batch), no, ~no, self._mask(info))
 
     def send(self, action: Tensor) -> None:
-        """Begin `step(action)`, which must follow. Until then Atari's emulators run in their own threads."""
+        """Begin `step(action)`, which must follow. Until then Atari's threads, or the workers, run."""
         self._sent = self._fetch(action)
-        if isinstance(task := self.envs.unwrapped, Atari):
+        if isinstance(task := self.envs.unwrapped, Atari | Workers):
             task.send(self._sent)
 
     def step(self, action: Tensor) -> Transition:
         """Take actions [B, A]."""
         chosen, self._sent = self._fetch(action) if self._sent is None else self._sent, None
-        observation, reward, terminated, truncated, info = _guarded(self.envs.step, chosen)
+        observation, reward, terminated, truncated, info = guarded(self.envs.step, chosen)
         self.steps += 1
         reward = np.asarray(reward, np.float64)
         over = ended = terminated | truncated
         if self.steps <= self._last_restart:
             over = ended | (self._restart_at == self.steps)
-        self._tally(reward, ended, over)
+        self._tally(reward, ended, over, info)
 
         if "life_lost" in info:
             terminated = terminated | info["life_lost"]
@@ -81,7 +111,7 @@ class Stream:
             last, last_mask = self._final(observation, mask, info, ended & truncated)
             final = self.preprocess(last, action, reward, seen, terminated, last_mask)
         if np.count_nonzero(restarted := over ^ ended):
-            observation, info = _guarded(self.envs.reset, options={"reset_mask": restarted})
+            observation, info = guarded(self.envs.reset, options={"reset_mask": restarted})
             mask = _merged(mask, self._mask(info), restarted)
         self._observe(observation, action, reward, seen, terminated | truncated, mask)
 
@@ -100,7 +130,7 @@ class Stream:
 
     def render(self) -> Any:
         """A picture of each environment."""
-        return _guarded(self.envs.render)
+        return guarded(self.envs.render)
 
     def _fetch(self, action: Tensor) -> np.ndarray:
         """The only wait for the device while acting."""
@@ -109,14 +139,17 @@ class Stream:
             raise FloatingPointError("the policy's action is not finite")
         return self.spaces.action_to_env(chosen)
 
-    def _tally(self, reward: np.ndarray, ended: np.ndarray, over: np.ndarray) -> None:
+    def _tally(self, reward: np.ndarray, ended: np.ndarray, over: np.ndarray, info: dict[str, Any]) -> None:
         """`over` adds to the episodes that have `ended` those that are cut short, and not reported."""
         self._total += reward
         self._discounted += self._weight * reward
         self._weight *= self._discount
         if np.count_nonzero(over):
-            for row in np.flatnonzero(ended).tolist():
-                self.episodes.append(Episode(row, float(self._total[row]), float(self._discounted[row])))
+            rows, last = np.flatnonzero(ended), info.get("final_info", {})
+            numbers = [x or () for x in last[NUMBERS][rows]] if NUMBERS in last else [()] * len(rows)
+            columns = rows, self._total[rows], self._discounted[rows], self.steps - self._began[rows]
+            self.episodes += map(Episode, *(column.tolist() for column in columns), numbers)
+            self._began[over] = self.steps
             self._total[over], self._discounted[over], self._weight[over] = 0, 0, 1
 
     def _observe(
@@ -154,16 +187,6 @@ def _merged(mask: np.ndarray | None, other: np.ndarray | None, rows: np.ndarray)
     if mask is None and other is None:
         return None
     return np.where(rows[:, None], True if other is None else other, True if mask is None else mask)
-
-
-def _guarded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return method(*args, **kwargs)
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise EnvFailure(
-            f"the environment's {method.__name__} raised {error!r} at {place.filename}:{place.lineno}"
-        ) from error
 
 
 def derive_seed(*keys: int) -> int:

@@ -7,7 +7,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,12 @@ import torch
 from filelock import FileLock, Timeout
 
 from particlerl.config import Config, UsageError, to_json
+from particlerl.envs.fingerprint import is_from_python
 from particlerl.envs.make import is_pomdp_file
 from particlerl.learners.ring import Ring, Rows, Span
 from particlerl.run import formats
 
+BEST = "checkpoint-best.pt"
 _READ_ERRORS = (OSError, EOFError, ValueError, zipfile.BadZipFile)
 _DRAFT = ".particlerl-draft"
 _PIECE = re.compile(rf"steps-\d+-\d+\.npz({_DRAFT})?")
@@ -34,6 +36,7 @@ class RunFolder:
         self.path = Path(path)
         self.config_file = self.path / "config.json"
         self.checkpoint_file = self.path / "checkpoint.pt"
+        self.best_file = self.path / BEST
         self.metrics_file = self.path / "metrics.jsonl"
         self.replay_folder = self.path / "replay"
         self.model_file = self.path / "env-copy.pomdp"
@@ -41,12 +44,21 @@ class RunFolder:
     def holds_run(self) -> bool:
         return any(file.exists() for file in (self.config_file, self.checkpoint_file, self.metrics_file))
 
+    def of_seed(self, seed: int) -> "RunFolder":
+        return RunFolder(self.path / f"seed-{seed}")
+
+    def seeds(self) -> list[int]:
+        """Those of the runs that `--seeds` has put here, unless the folder is a run itself."""
+        names = [] if self.holds_run() else [x.parent.name for x in self.path.glob("seed-*/config.json")]
+        return sorted(int(name[5:]) for name in names if re.fullmatch("seed-(0|[1-9][0-9]*)", name))
+
     def require_room(self, model: bytes | None) -> None:
         """Refuse to start a run where it would replace or delete a file that it did not write."""
         if self.holds_run():
             raise UsageError(f"{self.path} already holds a run: add --resume, or choose another --out")
         other_model = model is not None and self.model_file.exists() and self.model_file.read_bytes() != model
-        if taken := [self.model_file] * other_model + sorted(self._pieces()):
+        taken = [self.model_file] * other_model + [self.best_file] * self.best_file.exists()
+        if taken := taken + sorted(self._pieces()):
             raise UsageError(f"{taken[0]} has a name that a run writes to: move it, or choose another --out")
 
     @contextmanager
@@ -67,6 +79,10 @@ class RunFolder:
 
     def read_config(self) -> Config:
         """The settings as they were saved, unchecked. It imports nothing."""
+        if seeds := self.seeds():
+            raise UsageError(
+                f"{self.path} holds several seeds: name one, such as {self.of_seed(seeds[0]).path}"
+            )
         try:
             saved = json.loads(self.config_file.read_bytes())
         except (OSError, UnicodeError, json.JSONDecodeError) as error:
@@ -94,10 +110,16 @@ class RunFolder:
             _replace(self.model_file, lambda file: file.write(model))
         _replace(self.config_file, lambda file: file.write(text.encode()))
 
-    def read_checkpoint(self) -> dict[str, Any]:
-        """A learner's `"replay"` is an iterator for `Ring.restore`, which reads nothing until it is used."""
+    def read_checkpoint(self, best: bool = False) -> dict[str, Any]:
+        """The last one, or the one with the `best` evaluation, which has no replay buffer.
+
+        A learner's `"replay"` is an iterator for `Ring.restore`, which reads nothing until it is used.
+        """
+        path = self.best_file if best else self.checkpoint_file
+        if best and not path.exists():
+            raise UsageError(f"{self.path} has no best checkpoint: train with --eval-every to keep one")
         try:
-            with self.checkpoint_file.open("rb") as file:
+            with path.open("rb") as file:
                 if member := zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
                     raise zipfile.BadZipFile(member)
                 try:
@@ -106,9 +128,10 @@ class RunFolder:
                     with torch.serialization.safe_globals(formats.key_types(file)):
                         checkpoint = _load(file)
         except (*_READ_ERRORS, RuntimeError, TypeError, pickle.UnpicklingError) as error:
-            raise _unreadable(self.checkpoint_file, error) from error
-        if formats.version(checkpoint, self.checkpoint_file) < 3:
+            raise _unreadable(path, error) from error
+        if formats.version(checkpoint, path) < 3:
             formats.upgrade_checkpoint(checkpoint)
+        formats.upgrade_episodes(checkpoint)
         if "replay" in (learner := checkpoint.get("learner", {})):
             learner["replay"] = map(self._read_piece, learner["replay"])
         return checkpoint
@@ -136,13 +159,17 @@ class RunFolder:
         ring.saved = spans
         self._keep_pieces(spans)
 
-    def _write_state(self, state: dict[str, Any]) -> None:
+    def write_best(self, state: dict[str, Any]) -> None:
+        learner = {name: value for name, value in state["learner"].items() if name != "replay"}
+        self._write_state(state | {"learner": learner}, self.best_file)
+
+    def _write_state(self, state: dict[str, Any], path: Path | None = None) -> None:
         data = io.BytesIO()  # torch.save would report a full disk as a fault of its own
         with ExitStack() as stack:
             stack.callback(torch.serialization.set_crc32_options, torch.serialization.get_crc32_options())
             torch.serialization.set_crc32_options(True)
             torch.save({**state, "format": formats.FORMAT}, data)
-        _replace(self.checkpoint_file, lambda file: file.write(data.getbuffer()))
+        _replace(path or self.checkpoint_file, lambda file: file.write(data.getbuffer()))
         _sync(self.path)
 
     def _piece_file(self, span: Span) -> Path:
@@ -193,6 +220,29 @@ class RunFolder:
         finally:
             with _writing(folder):
                 board.close()
+
+
+def new_folder(config: Config) -> Path:
+    """A folder under `runs/`. Creating it claims it, so runs that start together get different ones."""
+    task = config.env.split()[1] if is_from_python(config.env) else re.split("[/:]", config.env)[-1]
+    Path("runs").mkdir(exist_ok=True)
+    number = 1
+    while True:
+        folder = Path("runs", "-".join([config.agent, re.sub(r"[^\w-]", "", task), str(number)]))
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            number += 1
+
+
+def runs_in(folders: Iterable[str | Path] | str | Path) -> list[RunFolder]:
+    """Each run once. A folder of seeds stands for all of its runs."""
+    given = map(RunFolder, [folders] if isinstance(folders, str | Path) else folders)
+    runs = [run for folder in given for run in list(map(folder.of_seed, folder.seeds())) or [folder]]
+    if not runs:
+        raise UsageError("give one run folder or more")
+    return list({run.path.resolve(): run for run in runs}.values())
 
 
 def _encode(line: dict[str, float]) -> bytes:

@@ -8,12 +8,14 @@ import math
 from pathlib import Path
 from typing import IO, Any
 
+import gymnasium
 import numpy as np
 import torch
 
 from particlerl.config import UsageError
 from particlerl.envs.cassandra import read_pomdp
 from particlerl.envs.finite import horizon
+from particlerl.envs.make import is_atari, is_pomdp_file
 from particlerl.spaces import plain_key
 
 FORMAT = 3
@@ -36,10 +38,25 @@ def version(saved: Any, file: Path) -> int:
 
 
 def upgrade_settings(saved: dict[str, Any], model: Path | None) -> None:
-    """From format 1 or 2. `model` is the run's `.pomdp` file, whose episodes took at most 2,000 steps."""
+    """From format 1 or 2. `model` is the run's `.pomdp` file.
+
+    Episodes without a time limit took at most 2,000 steps, and a `.pomdp` file did not have to be UTF-8.
+    """
     saved.update({name: bool(saved[name]) for name in _SWITCHES if name in saved})
-    if model and saved.get("episode_limit") is None and 2000 < horizon(read_pomdp(model).discount) < math.inf:
-        saved["episode_limit"] = 2000
+    unlimited = saved.get("episode_limit") is None
+    if model:
+        try:
+            discount = read_pomdp(model).discount
+        except UsageError:
+            discount = read_pomdp(model, "replace").discount
+            saved["env_kwargs"] = saved.get("env_kwargs", {}) | {"errors": "replace"}
+        if unlimited and 2000 < horizon(discount) < math.inf:
+            saved["episode_limit"] = 2000
+    elif unlimited and not is_pomdp_file(saved["env"]):
+        # Whether a task has a limit may be known only once it is made, which reading must not do.
+        spec = gymnasium.registry.get(saved["env"].rpartition(":")[2])
+        if not (spec and (spec.max_episode_steps or spec.namespace == "particlerl" or is_atari(spec))):
+            saved["wrapper"] = ["particlerl.envs.wrappers:DefaultLimit(2000)"]
 
 
 def upgrade_checkpoint(saved: dict[str, Any]) -> None:
@@ -58,6 +75,12 @@ def upgrade_checkpoint(saved: dict[str, Any]) -> None:
         for state in (x for optimizer in owner.get("optimizers", ()) for x in optimizer["state"].values()):
             if "square_avg" in state:  # RMSprop kept no count
                 state.setdefault("step", torch.zeros((), dtype=torch.float32))
+
+
+def upgrade_episodes(saved: dict[str, Any]) -> None:
+    """Of the recent episodes, a checkpoint used to hold the returns alone."""
+    if "returns" in saved:
+        saved["episodes"] = [{"return": total} for total in saved.pop("returns")]
 
 
 def key_types(file: IO[bytes]) -> list[Any]:

@@ -1,9 +1,10 @@
-"""What a run borrows from the process that it lives in: threads, random states and the heap."""
+"""What a run borrows from the process that it lives in: threads, random states, signals and the heap."""
 
 import ctypes
 import os
 import platform
 import random
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,11 @@ CROWDED = 0.15  # the share of that time spent waiting for a core, from which ot
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 
 
+def cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def retain_memory() -> None:
     """Tell glibc to keep freed memory. That cannot be undone, so only the commands call it.
 
@@ -30,12 +36,6 @@ def retain_memory() -> None:
         libc.mallopt(_TRIM_THRESHOLD, 2047 * 2**20)
 
 
-def seed_environments(seed: int) -> None:
-    """Seed the global generators of Python and NumPy, from which an environment may draw."""
-    random.seed(seed)
-    np.random.seed(seed)
-
-
 @contextmanager
 def own_random_states() -> Iterator[None]:
     """Give the caller back the global generators of Python, NumPy and torch as they were."""
@@ -45,6 +45,30 @@ def own_random_states() -> Iterator[None]:
         stack.callback(random.setstate, python)
         stack.callback(np.random.set_state, numpy)
         yield
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM, so that a loop can stop where it is safe. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def defer(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, defer) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def interruption(number: int) -> BaseException:
+    """What to raise for a deferred signal."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextmanager
@@ -78,7 +102,7 @@ def _share_cores(done: threading.Event, schedule: Path, threads: int) -> None:
     while not done.is_set():
         if crowded():
             with ExitStack() as teams:
-                for _ in range(len(os.sched_getaffinity(0)) // (threads - 1)):
+                for _ in range(cores() // (threads - 1)):
                     teams.enter_context(_in_thread(_idle_team))
                 while crowded() or crowded():
                     pass

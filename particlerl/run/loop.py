@@ -1,12 +1,10 @@
 """The training loop, in one process or in each of torchrun's."""
 
-import signal
 import statistics
 import sys
-import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,11 +15,12 @@ from tqdm import tqdm
 
 from particlerl.agents import Agent
 from particlerl.config import UsageError
-from particlerl.envs.inputs import EnvFailure
-from particlerl.envs.stream import Stream, derive_seed
+from particlerl.envs.inputs import EnvFailure, seed_environments
+from particlerl.envs.stream import Stream, derive_seed, mean_figures
 from particlerl.learners import Runtime
 from particlerl.run import distributed, graphs, host
 from particlerl.run.folder import RunFolder
+from particlerl.run.monitor import Figures, Monitor
 from particlerl.run.settings import RunSettings
 
 RECENT_EPISODES = 100
@@ -31,7 +30,7 @@ class Report(NamedTuple):
     """What a process tells the others after each iteration, so that all come to the same decisions."""
 
     figures: dict[str, float]
-    returns: list[float]
+    episodes: list[Figures]
     normalizers: dict[str, Any]
     signals: list[int]
 
@@ -47,19 +46,25 @@ class Trainer:
     """The loop, and the state of a run that belongs to neither the agent nor its learner.
 
     Only the first process, the writer, touches the run folder. So the machines need no shared disk.
+    `parent` is the checkpoint of another run, whose weights this one starts from.
     """
 
-    def __init__(self, agent: Agent, envs: VectorEnv) -> None:
+    def __init__(self, agent: Agent, envs: VectorEnv, parent: dict[str, Any] | None = None) -> None:
+        if parent:  # before the learner copies them into its targets
+            agent.inherit(parent["agent"])
         distributed.require_own_device(agent.network.device)
         # One seed gives different weights on different kinds of processor.
         distributed.copy_from_first([*agent.network.parameters(), *agent.network.buffers()])
         self.agent, self.envs, self.settings = agent, envs, agent.config.of(RunSettings)
         self.learner = agent.recipe.learner(agent.network.train(), agent.config, runtime_for(agent))
+        if parent:
+            self.learner.inherit(parent["learner"])
         self.writer = distributed.rank() == 0
         self.step, self.seconds, self.cpu_seconds = 0, 0.0, 0.0
-        self.returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.episodes: deque[Figures] = deque(maxlen=RECENT_EPISODES)
 
-    def train(self, run: RunFolder, progress: bool) -> None:
+    def train(self, run: RunFolder, progress: bool, monitor: Monitor | None) -> None:
+        """Only the writer has a `monitor`."""
         settings = self.settings
         self._save(run)
         stream = self._start()
@@ -76,9 +81,10 @@ class Trainer:
         first_step = logged_step = self.step
         saved_at = self.seconds
         stop: list[int] = []
+        halted = False  # by the callback
         metrics = run.metrics_writer(self.step) if self.writer else nullcontext(lambda _: None)
-        with metrics as log, bar, _deferred_signals() as signals:
-            while self.step < settings.steps and not stop:
+        with metrics as log, bar, host.deferred_signals() as signals:
+            while self.step < settings.steps and not (stop or halted):
                 with self._explained(run):
                     figures = self.learner.iterate(stream, self.step / settings.steps)
                 figures, stop = self._confer(figures, stream, signals)
@@ -86,32 +92,54 @@ class Trainer:
                 if stop or step >= settings.steps:
                     with self._explained(run):
                         figures |= self.learner.finish()
+                every, last = settings.eval_every, step >= settings.steps
+                scored = bool(every and (last or (step // every > self.step // every and not stop)))
                 self.step = step
                 self.seconds, self.cpu_seconds = time.monotonic() - start, time.process_time() - cpu_start
-                if self.returns:
-                    figures["return"] = statistics.fmean(self.returns)
-                    bar.set_postfix({"return": f"{figures['return']:.4g}"}, refresh=False)
+                if self.episodes and not bar.disable:
+                    recent = statistics.fmean(episode["return"] for episode in self.episodes)
+                    bar.set_postfix({"return": f"{recent:.4g}"}, refresh=False)
                 bar.update(min(self.step, settings.steps) - bar.n)
 
-                if self.step - logged_step >= settings.log_steps or self.step >= settings.steps:
-                    log(self._clock() | figures)
+                if self.step - logged_step >= settings.log_steps or last or scored:
+                    halted = monitor is not None and self._report(figures, scored, monitor, log)
+                    halted = distributed.from_first(halted)
                     logged_step = self.step
-                if self.seconds - saved_at >= settings.checkpoint_seconds:
+                if halted:
+                    with self._explained(run):
+                        self.learner.finish()
+                elif self.seconds - saved_at >= settings.checkpoint_seconds:
                     self._save(run)
                     saved_at = self.seconds
             self._save(run)
             distributed.gather(None)  # no process returns before the run is on the disk
-        if self.writer and not stop:
+        if self.writer and not (stop or halted):
             self._warn()
         if stop:
             if self.writer:
                 tqdm.write(f"saved at step {self.step}; continue with --resume --out {run.path}", sys.stderr)
-            raise KeyboardInterrupt if stop[0] == signal.SIGINT else SystemExit(128 + stop[0])
+            raise host.interruption(stop[0])
+
+    def _report(self, figures: Figures, scored: bool, monitor: Monitor, log: Callable[..., None]) -> bool:
+        """Log a line, with an evaluation if it is `scored`. Returns whether the callback wants to stop."""
+        line, best = self._clock() | figures | mean_figures(self.episodes), monitor.best
+        try:
+            try:
+                line |= monitor.evaluate(self.state_dict) if scored else {}
+            finally:
+                log(line)
+            halted = monitor.wants_to_stop(line)
+        except Exception:
+            self._save(monitor.run)
+            raise
+        if monitor.best > best:  # or a crash would drop the line that the best checkpoint belongs to
+            self._save(monitor.run)
+        return halted
 
     def _warn(self) -> None:
         if not self.learner.trained:
             tqdm.write("the agent is untrained: the run ended before its --warmup did", sys.stderr)
-        elif not self.returns:
+        elif not self.episodes:
             tqdm.write("no episode has ended, so no return is logged: see --episode-limit", sys.stderr)
 
     def restore(self, run: RunFolder) -> None:
@@ -139,23 +167,23 @@ class Trainer:
         seed, rank = self.settings.seed, distributed.rank()
         if rank:
             torch.manual_seed(derive_seed(seed, 2, self.step, rank))
-        host.seed_environments(derive_seed(seed, 3, self.step, rank))
+        seed_environments(derive_seed(seed, 3, self.step, rank))
         return Stream(self.envs, self.agent.preprocess, derive_seed(seed, 0, self.step, rank), learn=True)
 
     def _confer(
         self, figures: dict[str, float], stream: Stream, signals: list[int]
     ) -> tuple[dict[str, float], list[int]]:
         """Pool the processes' episodes and statistics. Returns their mean figures and all their signals."""
-        returns = [episode.total for episode in stream.episodes]
+        episodes = [episode.figures() for episode in stream.episodes[-RECENT_EPISODES:]]
         stream.episodes.clear()
         if distributed.world_size() == 1:
-            self.returns.extend(returns)
+            self.episodes.extend(episodes)
             return figures, signals
         preprocess, buffers = self.agent.preprocess, self.agent.network.named_buffers()
         distributed.average([x for name, x in buffers if name.endswith(("running_mean", "running_var"))])
-        reports = distributed.gather(Report(figures, returns, preprocess.state_dict(), signals.copy()))
+        reports = distributed.gather(Report(figures, episodes, preprocess.state_dict(), signals.copy()))
         preprocess.pool([report.normalizers for report in reports])
-        self.returns.extend(total for report in reports for total in report.returns)
+        self.episodes.extend(episode for report in reports for episode in report.episodes)
         means = {n: statistics.fmean(r.figures[n] for r in reports if n in r.figures) for n in figures}
         return means, [number for report in reports for number in report.signals]
 
@@ -193,7 +221,7 @@ class Trainer:
             "learner": self.learner.state_dict(),
             "random": random,
             **self._clock(),
-            "returns": list(self.returns),
+            "episodes": list(self.episodes),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -204,23 +232,4 @@ class Trainer:
         if device.type == "cuda" and "cuda" in state["random"]:
             torch.cuda.set_rng_state(state["random"]["cuda"], device)
         self.step, self.seconds, self.cpu_seconds = state["step"], state["seconds"], state["cpu_seconds"]
-        self.returns.extend(state["returns"])
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that the loop can stop between updates. A second Ctrl-C acts at once."""
-    received: list[int] = []
-
-    def defer(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, defer) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        self.episodes.extend(state["episodes"])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from particlerl.agents import AGENTS, Agent, configure
+from particlerl.agents import AGENTS, Agent, configure, load
 from particlerl.agents.settings import Flags
 from particlerl.beliefs import Belief, BeliefOutput
 from particlerl.config import Config, Task, flag
@@ -86,6 +86,10 @@ def trained(iterations=7, **settings):
     learner.one_pass = False
     figures = [learner.iterate(stream, i / iterations) for i in range(iterations)]
     return learner, (figures, agent.network.state_dict(), learner.state_dict())
+
+
+def weights_of(folder, **options):
+    return {name: x.tolist() for name, x in load(folder, **options).network.state_dict().items()}
 
 
 def torchrun(folder, *words, gpus=False):

@@ -36,7 +36,7 @@ def steps_logged(folder):
 @pytest.mark.parametrize("run", ["diary", "started", "resumed", "signalled", "drqn", "vrm"])
 def test_the_processes_hold_one_agent_and_draw_their_own_numbers(seen, run):
     first, second = seen[run]
-    assert first["step"] == second["step"] > 0 and first["returns"] == second["returns"]
+    assert first["step"] == second["step"] > 0 and first["episodes"] == second["episodes"]
     assert first["agent"]["normalizers"] == second["agent"]["normalizers"]
     shared = [(state["agent"]["network"], state["learner"]) for state in (first, second)]
     torch.testing.assert_close(*shared, rtol=0, atol=0)
@@ -49,7 +49,7 @@ def test_a_resumed_buffer_holds_the_steps_of_both_processes_and_both_stretches(s
 
 
 def test_all_processes_train_on_the_first_one_s_pomdp_file(seen):
-    assert [set(state["returns"]) for state in seen["file"]] == [{6}, {6}]
+    assert [{x["return"] for x in state["episodes"]} for state in seen["file"]] == [{6}, {6}]
 
 
 def test_normalisers_have_seen_all_environments_and_no_two_of_those_are_alike(seen):
@@ -86,7 +86,7 @@ def test_gradients_advantages_and_the_value_s_scale_are_those_of_one_large_batch
 
 def test_steps_count_over_both_and_only_the_first_needs_a_disk(seen, folder):
     assert steps_logged(folder / "disk0/hike") == [32, 64, 96, 128]
-    assert len(seen["resumed"][0]["returns"]) == 32  # two in each of 8 environments and 2 stretches
+    assert len(seen["resumed"][0]["episodes"]) == 32  # two in each of 8 environments and 2 stretches
     assert [state["error"] for state in seen["finished"]] == [None, None]
     assert not list((folder / "disk1").iterdir())
 

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from rl_tasks import ON_POLICY, RENT, Sampler, old_runs, tiny
+from gymnasium.wrappers import TimeLimit
+from rl_tasks import ON_POLICY, RENT, Counter, Sampler, old_runs, tiny
 
 from particlerl import plot
 from particlerl.agents import AGENTS, load
+from particlerl.config import UsageError
 from particlerl.evaluate import evaluate
 from particlerl.run.folder import RunFolder
 from particlerl.run.formats import FORMAT
@@ -53,6 +55,44 @@ def test_a_run_on_a_file_keeps_the_limit_that_it_had(tmp_path):
     (file := tmp_path / "rent.pomdp").write_text(RENT.replace("0.5", "0.997"))
     folder = train(file, out=tmp_path / "run", **tiny("dbqn"))
     assert evaluate(folder, 1)["return_mean"] == 3 * 2300
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
-    assert evaluate(folder, 1)["return_mean"] == 3 * 2000
+    assert evaluate(as_format_2(folder), 1)["return_mean"] == 3 * 2000
+
+
+def as_format_2(folder, **changes):
+    saved = json.loads((file := folder / "config.json").read_text())
+    del saved["wrapper"]
+    file.write_text(json.dumps(saved | {"format": 2} | changes))
+    return folder
+
+
+def test_a_run_on_an_endless_task_keeps_the_limit_that_it_had(tmp_path):
+    endless = partial(Counter, length=None)
+    folder = as_format_2(train(endless, out=tmp_path, **tiny("dqn")), env="<python>")
+    assert evaluate(folder, 1, env=endless)["return_mean"] == 2000
+    assert evaluate(folder, 1, env=lambda: TimeLimit(endless(), 2010))["return_mean"] == 2010
+    assert evaluate(folder, 1, env=endless, episode_limit=2020)["return_mean"] == 2020
+    train(endless, out=folder, resume=True, **tiny("dqn", steps=64))
+    assert evaluate(folder, 1, env=endless)["return_mean"] == 2000
+
+
+@pytest.mark.parametrize(
+    ("env", "cut"),
+    [("Recall-v0", True), ("unread:Mine-v0", True), ("CartPole-v1", False), ("ALE/Pong-v5", False)],
+)
+def test_only_a_task_that_may_lack_a_limit_is_given_one(env, cut, tmp_path):
+    folder = as_format_2(train(Counter, out=tmp_path, **tiny("rnn", steps=1)), env=env)
+    assert bool(RunFolder(folder).read_config().get("wrapper")) == cut
+
+
+def test_a_run_on_a_file_that_is_not_utf_8_opens_and_resumes(tmp_path):
+    named = RENT.replace("states: 2", "states: café thé").replace("R: * : *", "R: * : thé")
+    (file := tmp_path / "rent.pomdp").write_text(named, encoding="utf-8")
+    run = RunFolder(train(file, out=tmp_path / "run", **tiny("dbqn")))
+    score = evaluate(run.path, 5)
+    for copy in file, run.model_file:
+        copy.write_text(named, encoding="latin-1")
+    with pytest.raises(UsageError, match="not UTF-8"):
+        evaluate(run.path, 5)
+    assert evaluate(as_format_2(run.path), 5) == score
+    train(file, out=run.path, resume=True, **tiny("dbqn", steps=64))
+    assert evaluate(run.path, 5) == score and run.model_file.read_bytes() == file.read_bytes()

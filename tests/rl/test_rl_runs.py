@@ -86,7 +86,7 @@ def test_resume_restores_all_training_state(tmp_path, monkeypatch):
     assert before["agent"].pop("spaces") == after["agent"].pop("spaces")
     for state in (before, after):
         state["learner"] = [optimizer["state"] for optimizer in state["learner"]["optimizers"]]
-    assert all(before["learner"]) and before["returns"] and "prior.log_std" in before["agent"]["network"]
+    assert all(before["learner"]) and before["episodes"] and "prior.log_std" in before["agent"]["network"]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 

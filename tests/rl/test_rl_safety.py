@@ -23,8 +23,9 @@ STRANGER = """
 import gymnasium
 from particlerl.beliefs import Recurrent as Own
 gymnasium.register("Strange-v0", entry_point="rl_tasks:Counter")
+class Wrap(gymnasium.Wrapper): ...
 """
-NAMES = {"belief": "stranger:Own", "env": "stranger:Strange-v0"}
+NAMES = {"belief": "stranger:Own", "env": "stranger:Strange-v0", "wrapper": "stranger:Wrap"}
 
 
 @pytest.fixture(params=NAMES)
@@ -47,6 +48,7 @@ def test_a_module_that_only_the_folder_names_is_not_imported(named):
         lambda: plot.main((here,), kind="flicker"),
         lambda: plot.main((here,), kind="paths"),
         lambda: main(["--resume", "--out=.", "--steps=64"]),
+        lambda: main(["--init-from=.", "--out=tuned", "--steps=16"]),
     ):
         with pytest.raises(SystemExit, match=rf"--{named} would import the module stranger.*--trust"):
             command()
@@ -66,6 +68,8 @@ def test_it_is_imported_if_it_is_trusted_or_named_again(named):
         lambda: plot.flicker([here], (0.0,), 1, trust=True),
         lambda: main(["--resume", "--out=.", "--steps=64", "--trust"]),
         lambda: main(["--resume", "--out=.", "--steps=80", f"--{named}", NAMES[named]]),
+        lambda: main(["--init-from=.", "--out=trusted", "--steps=16", "--trust"]),
+        lambda: main(["--init-from=.", "--out=named", "--steps=16", f"--{named}", NAMES[named]]),
     ):
         command()
         assert sys.modules.pop("stranger")
@@ -87,7 +91,7 @@ def test_files_that_the_run_did_not_write_stay(tmp_path):
     assert [(tmp_path / name).read_text() for name in names] == ["mine"] * len(names)
 
 
-@pytest.mark.parametrize("name", ["replay/steps-0-8.npz", "env-copy.pomdp"])
+@pytest.mark.parametrize("name", ["replay/steps-0-8.npz", "env-copy.pomdp", "checkpoint-best.pt"])
 def test_a_file_in_a_run_s_way_stops_it_from_starting(name, tmp_path):
     (model := tmp_path / "rent.pomdp").write_text(RENT)
     (tmp_path / "replay").mkdir()

@@ -24,6 +24,7 @@ from particlerl.train import main, train
 # These choose the agent, the task, the machine or the records, and other tests show what they do.
 ELSEWHERE = {"agent", "belief", "belief_kwargs", "env", "env_kwargs", "steps", "seed"}
 ELSEWHERE |= {"device", "threads", "cuda_graphs", "log_steps", "checkpoint_seconds"}
+ELSEWHERE |= {"wrapper", "workers", "eval_every", "eval_episodes", "init_from"}
 # Another value than twice the present one, or the next choice.
 CHANGES = {"flicker": 0.5, "episode_limit": 2, "exploration_steps": 999, "replay_size": 104, "stagger": 4}
 CHANGES |= {"history": 2, "burn_in": 1, "head_size": 3, "clip_range": 1e-4, "max_grad_norm": 1e-3}
