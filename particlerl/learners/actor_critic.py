@@ -174,6 +174,9 @@ class ActorCriticLearner(Learner):
         self.optimizer = Optimizer(network.parameters(), config, runtime)
         single = settings.epochs == settings.minibatches == 1
         self.one_pass = single and network.device.type == "cpu" and not settings.overlap
+        # With steps to spare, an update takes two of them, so that none waits idly for the environments.
+        spare = settings.overlap and 2 * settings.epochs * settings.minibatches <= settings.rollout
+        self._halved = spare and network.device.type == "cpu"
         self._state = network.initial_state(settings.num_envs)
         self._window: deque[tuple[Tensors, Inputs, Tensors]] = deque(
             maxlen=settings.history + settings.rollout
@@ -194,14 +197,18 @@ class ActorCriticLearner(Learner):
         return finite_means(list(self._updates(self._rescaled(self.collect(stream)))))
 
     def finish(self) -> dict[str, float]:
-        return finite_means(records) if (records := list(self._overdue)) else {}
+        return finite_means(records) if (records := list(filter(None, self._overdue))) else {}
 
     def _iterate_overlapped(self, stream: Stream) -> dict[str, float]:
         settings = self.settings
         each_step = math.ceil(settings.epochs * settings.minibatches / settings.rollout)
         records: list[Tensors] = []
+
+        def learn() -> None:
+            records.extend(filter(None, islice(self._overdue, each_step)))
+
         try:
-            rollout = self.collect(stream, meanwhile=lambda: records.extend(islice(self._overdue, each_step)))
+            rollout = self.collect(stream, meanwhile=learn)
         finally:  # if an action is not finite, the update before it is the cause to name
             figures = finite_means(records) if records else {}
         self._overdue = self._updates(self._rescaled(rollout))
@@ -272,7 +279,7 @@ class ActorCriticLearner(Learner):
         return rollout._replace(advantage=(rollout.advantage - mean) / std.clamp_min(1e-36))
 
     def _updates(self, rollout: Rollout) -> Iterator[Tensors]:
-        """Make a rollout's updates, one for each item taken."""
+        """Make a rollout's updates, one for each item taken. A halved one first gives an empty item."""
         settings = self.settings
         # While the history is still filling, no shape comes back to be worth a graph.
         full = len(rollout.inputs.first) == self._window.maxlen
@@ -280,7 +287,12 @@ class ActorCriticLearner(Learner):
         for _ in range(settings.epochs):
             order = torch.randperm(settings.num_envs, device=self.network.device)
             for envs in order.tensor_split(settings.minibatches):
-                yield update(rollout, envs)
+                if self._halved:
+                    output = replay(self.network, part := rollout.select(envs))
+                    yield {}
+                    yield self.update(part, output)
+                else:
+                    yield update(rollout, envs)
 
     def _update_on(self, rollout: Rollout, envs: Tensor) -> Tensors:
         return self.update(rollout.select(envs))

@@ -73,3 +73,20 @@ def test_overlap_makes_a_rollout_s_updates_while_the_emulators_run_the_next(monk
     assert events == ["send", "recv"] * 3 + ["send", "step", "step", "recv"] * 2 + ["send", "recv"]
     for rollout in learned_from:
         assert any(rollout.inputs.observation["image0"][0, 0].equal(frame) for frame in first_observation)
+
+
+def test_with_steps_to_spare_an_overlapped_update_takes_two_and_learns_the_same():
+    weights = []
+    for halved in (True, False):
+        torch.manual_seed(0)
+        agent, learner, stream = assemble(overlap=True, num_envs=4, rollout=4, epochs=1, minibatches=2)
+        learner.iterate(stream, 0.0)
+        assert learner._halved
+        learner._halved = halved
+        if halved:  # each item is one step's work
+            figures = list(learner._overdue)
+            assert ["loss" in item for item in figures] == [False, True, False, True]
+        else:
+            learner.finish()
+        weights.append(torch.nn.utils.parameters_to_vector(agent.network.parameters()))
+    assert weights[0].equal(weights[1])
