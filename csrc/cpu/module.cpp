@@ -6,8 +6,7 @@
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/program.h"
-
-namespace py = pybind11;
+#include "cpu/replay.h"
 
 namespace prl {
 namespace baseline {
@@ -47,6 +46,13 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<DensityPlan>(module, "DensityPlan")
       .def(py::init<int, bool, bool, const std::vector<DensityLoop::Description>&>());
 
+  module.def("replayed", [](py::object launcher, py::object context, py::object maker, py::object has_memory,
+                            Address usual_address, py::tuple tensor_types) {
+    const auto replayed =
+        std::make_shared<Replayed>(launcher, context, maker, has_memory, usual_address, tensor_types);
+    return py::cpp_function([replayed](const py::args& args) { return (*replayed)(args); });
+  });
+
   module.def("prefer_huge_pages",
              [](Address data, Index bytes) { prefer_huge_pages(at<char>(data), bytes); });
 
@@ -65,19 +71,19 @@ PYBIND11_MODULE(_cpu, module) {
     const py::call_guard<py::gil_scoped_release> no_gil;
     module.def_submodule(name)
         .def("run_filter", with_call(kernels.run_filter), no_gil)
-        .def("all_in_unit_interval", kernels.all_in_unit_interval, no_gil)
-        .def("normalize", kernels.normalize, no_gil)
-        .def("normalize_backward", kernels.normalize_backward, no_gil)
-        .def("resample", kernels.resample, no_gil)
-        .def("step", kernels.step, no_gil)
-        .def("gather", kernels.gather, no_gil)
-        .def("gather_backward", kernels.gather_backward, no_gil)
+        .def("all_in_unit_interval", recordable(kernels.all_in_unit_interval), no_gil)
+        .def("normalize", recordable(kernels.normalize), no_gil)
+        .def("normalize_backward", recordable(kernels.normalize_backward), no_gil)
+        .def("resample", recordable(kernels.resample), no_gil)
+        .def("step", recordable(kernels.step), no_gil)
+        .def("gather", recordable(kernels.gather), no_gil)
+        .def("gather_backward", recordable(kernels.gather_backward), no_gil)
         .def("gather_in_place", kernels.gather_in_place, no_gil)
-        .def("moment", kernels.moment, no_gil)
-        .def("moment_backward", kernels.moment_backward, no_gil)
-        .def("density", kernels.density, no_gil)
+        .def("moment", recordable(kernels.moment), no_gil)
+        .def("moment_backward", recordable(kernels.moment_backward), no_gil)
+        .def("density", recordable(kernels.density), no_gil)
         .def("noise", kernels.noise, no_gil)
-        .def("sample", kernels.sample, no_gil)
+        .def("sample", recordable(kernels.sample), no_gil)
         .def("gru", kernels.gru, no_gil)
         .def("gru_backward", kernels.gru_backward, no_gil)
         .def("gaussian", kernels.gaussian, no_gil)

@@ -22,6 +22,7 @@ from torch.jit import is_tracing
 from particlerl.ops import backends, outputs
 from particlerl.ops.backends import choose
 from particlerl.ops.private import (
+    any_requires_grad,
     below_autograd,
     dispatch_modes,
     in_dual_level,
@@ -43,14 +44,6 @@ def is_plain(args: Sequence[Any]) -> bool:
     return not (
         is_compiling() or transforms_active() or dispatch_modes() or is_tracing() or in_dual_level()
     ) and _PLAIN_TYPES.issuperset(map(type, args))
-
-
-def _records_gradient(args: Sequence[Any]) -> bool:
-    if is_grad_enabled():
-        for arg in args:
-            if isinstance(arg, Tensor) and arg.requires_grad:
-                return True
-    return False
 
 
 def _shapes(tensors: Sequence[Tensor | None]) -> list[torch.Size]:
@@ -103,7 +96,7 @@ class Op:
 
     def __call__(self, *args: Any) -> Tensors:
         if is_plain(args):
-            if self.differentiable and _records_gradient(args):
+            if self.differentiable and is_grad_enabled() and any_requires_grad(*args):
                 return self._eager_apply(*args)
             return getattr(choose(self.name, args[self.lead]), self.name)(*args)  # `_run`, less a call
         if not transforms_active():
@@ -125,7 +118,7 @@ class Op:
     def _autograd(self, *args: Any) -> Tensors:
         # Forward-mode tangents go to the Function, which refuses them rather than dropping them.
         has_tangents = in_dual_level() and tangents_enabled()
-        if has_tangents or _records_gradient(args):
+        if has_tangents or (is_grad_enabled() and any_requires_grad(*args)):
             return self.function.apply(*args)
         with below_autograd():
             return self._dispatch(*args)

@@ -34,6 +34,9 @@ transforms_active = torch._C._are_functorch_transforms_active
 dispatch_modes = torch._C._len_torch_dispatch_stack
 """How many dispatch modes are active."""
 
+any_requires_grad = torch._C._any_requires_grad
+"""Whether any of its arguments is a tensor that requires a gradient."""
+
 tangents_enabled = torch._C._is_fwd_grad_enabled
 """False inside an `autograd.Function`, which handles tangents itself."""
 

@@ -49,6 +49,8 @@ TENSORS = {
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_they_raise(call, make):
     tensor = make()
+    for _ in range(2):  # so that a call with these shapes is recorded
+        call(GOOD.clone())
     with pytest.raises((ValueError, RuntimeError, NotImplementedError)):
         call(tensor)
 

@@ -29,6 +29,12 @@ def test_pytrees():
     assert private.pytree.keystr(private.pytree.tree_flatten_with_path(tree)[0][1][0]) == "['a'][1].x"
 
 
+def test_any_requires_grad():
+    others = torch.ones(2), None, 1.0, "text"
+    assert private.any_requires_grad(*others, torch.ones(2, requires_grad=True))
+    assert not private.any_requires_grad(*others)
+
+
 def test_dispatch_modes():
     x = torch.ones(2)
     with Calls() as calls:

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char, c_double
 from typing import Any
 
@@ -20,7 +20,16 @@ except ImportError as error:
 
 from particlerl.ops import layout, outputs
 from particlerl.ops.backends.memory import Maker, allocate, maker
-from particlerl.ops.backends.pointers import addresses, dense, optional, parts, readable, repeated
+from particlerl.ops.backends.pointers import (
+    LOWEST_USUAL_ADDRESS,
+    addresses,
+    check_memory,
+    dense,
+    optional,
+    parts,
+    readable,
+    repeated,
+)
 from particlerl.ops.backends.reference_sample import gamma_backward  # noqa: F401
 from particlerl.ops.methods import BAD_THRESHOLD, BAD_UNIFORMS, METHODS, bad_index_error, bad_row_error
 
@@ -46,6 +55,14 @@ _SUMMED_AS = {  # the dtype in which a gradient is summed, and the bytes of a re
 }
 
 
+def _replayed(launcher: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
+    """Skips `launcher` for calls like an earlier one. `csrc/cpu/replay.h` says what it must not do."""
+    types = Tensor, torch.nn.Parameter
+    return _cpu.replayed(
+        launcher, lambda: (kernels, get_num_threads()), maker, check_memory, LOWEST_USUAL_ADDRESS, types
+    )
+
+
 def accepts(tensor: Tensor) -> bool:
     """CPU tensors only."""
     return tensor.is_cpu
@@ -64,6 +81,7 @@ def _draw(rows: int, uniforms: Tensor | None, seeds: Tensor | None) -> tuple[Ten
     return uniforms, draw
 
 
+@_replayed
 def normalize(log_weights: Tensor) -> tuple[Tensor, ...]:
     shape, given = log_weights.shape, log_weights.dtype
     results = normalized, log_sum, ess = allocate(outputs.normalize, (log_weights,), shape, given)
@@ -105,6 +123,7 @@ def _weights_backward(
     )
 
 
+@_replayed
 def normalize_backward(
     normalized: Tensor,
     ess: Tensor,
@@ -118,6 +137,7 @@ def normalize_backward(
     return results
 
 
+@_replayed
 def resample(
     log_weights: Tensor,
     uniforms: Tensor | None,
@@ -176,6 +196,7 @@ def _gather_into(results: Sequence[Tensor], ancestors: Tensor, count: int, leave
         raise bad_index_error(ancestors, count)
 
 
+@_replayed
 def gather(ancestors: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
     shape, kinds = ancestors.shape, [(leaf.shape, leaf.dtype) for leaf in leaves]
     results = allocate(outputs.gather, (ancestors, *leaves), shape, *kinds)
@@ -206,6 +227,7 @@ def _scatter_into(results: Sequence[Tensor], ancestors: Tensor, count: int, grad
         result.copy_(sums)
 
 
+@_replayed
 def gather_backward(ancestors: Tensor, count: int, ordered: bool, *grads: Tensor) -> tuple[Tensor, ...]:
     args, kinds = (ancestors, count, ordered, *grads), [(grad.shape, grad.dtype) for grad in grads]
     results = allocate(outputs.gather_backward, args, ancestors.ndim, count, *kinds)
@@ -213,6 +235,7 @@ def gather_backward(ancestors: Tensor, count: int, ordered: bool, *grads: Tensor
     return results
 
 
+@_replayed
 def step(
     log_weights: Tensor,
     log_increments: Tensor | None,
@@ -261,6 +284,7 @@ def step(
     return results
 
 
+@_replayed
 def step_backward(
     filtered: Tensor,
     ess: Tensor,
@@ -332,10 +356,12 @@ def _density(kind: str, backward: bool, option: int, operands: Sequence[Tensor])
     return results
 
 
+@_replayed
 def density(kind: str, event_dims: int, *operands: Tensor) -> tuple[Tensor, ...]:
     return _density(kind, False, event_dims, operands)
 
 
+@_replayed
 def density_backward(kind: str, needs: int, *operands: Tensor) -> tuple[Tensor, ...]:
     return _density(kind, True, needs, operands)
 
@@ -350,6 +376,7 @@ def _run_moment(kernel: Any, inputs: Sequence[Tensor | None], results: Sequence[
         kernel(dtype is _DOUBLE, size // count, count, alive[1].numel() // size, *arrays, get_num_threads())
 
 
+@_replayed
 def moment(log_weights: Tensor, values: Tensor, central: bool) -> tuple[Tensor, ...]:
     key = log_weights.ndim, log_weights.dtype, values.shape, values.dtype, central
     results = allocate(outputs.moment, (log_weights, values, central), *key)
@@ -357,6 +384,7 @@ def moment(log_weights: Tensor, values: Tensor, central: bool) -> tuple[Tensor, 
     return results
 
 
+@_replayed
 def moment_backward(
     log_weights: Tensor, values: Tensor, mean: Tensor, variance: Tensor | None, grad: Tensor, of_values: bool
 ) -> tuple[Tensor, ...]:
@@ -366,6 +394,7 @@ def moment_backward(
     return results
 
 
+@_replayed
 def sample(law: str, seeds: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     dtype = outputs.compute_dtype(*parameters)
     results = (draws,) = allocate(outputs.sample, (law, seeds, *parameters), parameters[0].shape, dtype)

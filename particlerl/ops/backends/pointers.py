@@ -9,7 +9,7 @@ from torch import Tensor
 
 from particlerl.ops.private import is_lazy_zero
 
-_LOWEST_USUAL_ADDRESS = 2**40
+LOWEST_USUAL_ADDRESS = 2**40
 
 
 def check_memory(tensor: Tensor) -> bool:
@@ -18,7 +18,7 @@ def check_memory(tensor: Tensor) -> bool:
     With no memory, the address is just the offset into the storage. So only a low address is looked into.
     """
     address = tensor.data_ptr()
-    if address >= _LOWEST_USUAL_ADDRESS or address > tensor.storage_offset() * tensor.itemsize:
+    if address >= LOWEST_USUAL_ADDRESS or address > tensor.storage_offset() * tensor.itemsize:
         return True
     if is_lazy_zero(tensor):
         return False
@@ -32,7 +32,7 @@ def check_memory(tensor: Tensor) -> bool:
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Contiguous, of `dtype`, and with memory that means what it says. Keep it alive while a kernel runs."""
-    lazy = tensor.data_ptr() < _LOWEST_USUAL_ADDRESS and not check_memory(tensor)
+    lazy = tensor.data_ptr() < LOWEST_USUAL_ADDRESS and not check_memory(tensor)
     lazy = lazy or tensor.is_neg() or tensor.is_conj()  # torch negates and conjugates lazily too
     if tensor.dtype is dtype and tensor.is_contiguous() and not lazy:
         return tensor
