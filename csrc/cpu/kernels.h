@@ -89,7 +89,7 @@ using Parameters = std::vector<std::pair<Address, Index>>;
 using Sample = void(bool wide, int law, Index size, Address seeds, Index num_seeds,
                     const Parameters& parameters, Address draws, int threads);
 
-// The fused layers of `beliefs/fused.py`. `narrow` means that activations are bfloat16 rather than float.
+// The fused layers of `nn/fused.py`. `narrow` means that activations are bfloat16 rather than float.
 using GruArrays = std::array<Address, 5>;  // gates, recurrent, own, shared, state
 using Gru = void(bool narrow, Index groups, Index count, Index size, const GruArrays& inputs, Address next,
                  int threads);

@@ -1,8 +1,9 @@
 // From weights to positions, and from cumulative offspring to ancestors, one tile at a time.
 #pragma once
 
-#include "common/resample.h"
+#include "cpu/cdf.h"
 #include "cpu/row.h"
+#include "cpu/runs.h"
 
 namespace prl::PRL_ISA {
 
@@ -18,13 +19,10 @@ PRL_INLINE void stretch_tiles(Tiling& tiling, double span) {
 // Calls emit(offset, running sums of value(offset)) along a tile, and returns their total.
 template <class Value, class Emit>
 PRL_INLINE double for_sums(int size, Value value, Emit emit) {
-  Doubles carry{};
-  for (int i = 0; i < size; i += kDoubles) {
-    const Doubles sums = scan(value(i), kAdd);
-    emit(i, sums + carry);
-    carry += splat_last(sums);
-  }
-  return carry[0];
+  RunningSums running;
+  Doubles sums{};
+  for (int i = 0; i < size; i += kDoubles) emit(i, sums = running(value(i)));
+  return sums[kDoubles - 1];
 }
 
 // Calls emit(offset, positions) along tile t, whose zero-padded weights are given. A particle's position is
@@ -47,32 +45,6 @@ PRL_INLINE void for_positions(const Row<T>& row, Index t, Emit emit) {
   for_positions(row, t, row.weights(t, buffer), emit);
 }
 
-// Writes `slots` ancestors. Particle `first + k` has those below ends[k] that no earlier one has.
-// Each particle marks where the next one's run starts, and a running maximum fills in the runs: there is no
-// search and no branch that depends on the weights.
-inline void write_runs(const std::int32_t* ends, int size, Index first, int slots, Index* ancestors) {
-  constexpr int kWindow = 2 * kTile, kInts = kLanes<std::int32_t>;
-  alignas(64) std::int32_t marks[kWindow + kInts];
-  for (int begin = 0, low = 0; begin < slots; begin += kWindow) {
-    const int length = std::min(kWindow, slots - begin);
-    const int high =
-        begin + length == slots ? size - 1 : std::lower_bound(ends + low, ends + size, begin + length) - ends;
-    Int32s carry = splat(low);
-    for (int j = 0; j < length; j += kInts) store(marks + j, carry);
-
-#pragma GCC unroll 8
-    for (Index k = low; k < high; ++k) marks[scalar(ends[k]) - begin] = k + 1;
-    for (int j = 0; j < length; j += kInts) {
-      const Int32s runs = scan(load(marks + j), kMax);
-      store(marks + j, max(runs, carry));
-      carry = max(splat_last(runs), carry);
-    }
-    for_vectors<Index>(length, [&, out = ancestors + begin](Index j, auto lanes)
-                                   PRL_BODY { store(out + j, load_as<Index>(marks + j) + first, lanes); });
-    low = high;
-  }
-}
-
 // Writes the ancestors of a row whose tiles have their `first` set. offspring(t, emit) calls
 // emit(offset, cumulative offspring) along tile t. Threads get equal shares of tiles plus slots, so a
 // dominant particle costs no more than equal weights.
@@ -83,7 +55,7 @@ PRL_INLINE void expand(const Tiling& tiling, Offspring offspring, Index* ancesto
     for (Index t = 0; begin < end;) {
       while (tile[t + 1].first <= begin) ++t;
       const int slots = int(std::min<Index>(std::min(tile[t + 1].first, end) - begin, 1 << 30));
-      alignas(64) std::int32_t ends[kTile];
+      alignas(64) std::int32_t ends[kTile + kSearched];
       const double low = begin;
       if (slots == tile[t + 1].first - tile[t].first) {
         offspring(t, [&](int i, Doubles cumulative) PRL_BODY { store_as(ends + i, cumulative - low); });

@@ -61,8 +61,7 @@ template <class Positions, class Uniform>
 PRL_INLINE void expand_strata(Tiling& tiling, Positions positions, Uniform uniform, Index slots,
                               Index* ancestors, int threads) {
   const auto offspring = [uniform](Doubles position) PRL_BODY {
-    const Doubles whole = floor(position);
-    return probes_below(position, whole, uniform(whole));
+    return ceil_difference(position, uniform(floor(position)));  // how many probes lie strictly below it
   };
   tiling.tile[0].first = 0;
   tiling.tile[tiling.tiles].first = slots;

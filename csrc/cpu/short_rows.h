@@ -6,7 +6,7 @@
 
 #include "common/normalize.h"
 #include "common/random.h"
-#include "common/resample.h"
+#include "cpu/cdf.h"
 #include "cpu/kernels.h"
 #include "cpu/math.h"
 #include "cpu/threads.h"

@@ -191,6 +191,16 @@ PRL_INLINE Doubles floor(Doubles values) {
 #endif
 }
 
+// ceil(a - b) with no rounding, for a in [0, 2^52) and b in [0, 1).
+PRL_INLINE Doubles ceil_difference(Doubles a, Doubles b) {
+#ifdef __AVX512F__
+  return _mm512_ceil_pd(_mm512_sub_round_pd(a, b, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC));
+#else
+  const Doubles whole = floor(a);
+  return a - whole > b ? whole + 1 : whole;
+#endif
+}
+
 // How many lanes are at most `limit`.
 PRL_INLINE int count_at_most(Doubles values, double limit) {
 #if defined(__AVX512F__)
@@ -234,6 +244,9 @@ PRL_INLINE bool any_lane(Mask mask) {
   return negative_lanes((Floats)mask);
 }
 
+// Whether `permute` is one instruction for lanes of 16 bits.
+constexpr bool kPermutesShorts = PRL_VECTOR_BYTES == 64;
+
 // Lane i of the result is lane sources[i], modulo their number, of `a` followed by `b`.
 template <class V, class Sources>
 PRL_INLINE V permute(V a, V b, Sources sources) {
@@ -265,6 +278,17 @@ constexpr int partner_lane(int lane, int step) { return lane ^ step; }
 constexpr int shifted_lane(int lane, int step) { return lane + step; }
 constexpr int fixed_lane(int, int step) { return step; }
 
+// The last `Step` lanes of `before`, followed by the first ones of `vector`.
+template <int Step, class V>
+PRL_INLINE V shift_in(V before, V vector) {
+#ifdef __AVX512F__  // GCC would take a general permutation
+  constexpr int kShift = 16 - Step * sizeof(Lane<V>) / 4;
+  return (V)_mm512_alignr_epi32((__m512i)vector, (__m512i)before, kShift);
+#else
+  return shuffle<shifted_lane, kLanes<Lane<V>> - Step>(before, vector);
+#endif
+}
+
 template <class V>
 PRL_INLINE V splat_last(V vector) {
   return shuffle<fixed_lane, kLanes<Lane<V>> - 1>(vector, vector);
@@ -286,10 +310,28 @@ PRL_INLINE V scan(V vector, Combine combine) {
   if constexpr (Step == kLanes<Lane<V>>) {
     return vector;
   } else {
-    return scan<2 * Step>(combine(vector, shuffle<shifted_lane, kLanes<Lane<V>> - Step>(V{}, vector)),
-                          combine);
+    return scan<2 * Step>(combine(vector, shift_in<Step>(V{}, vector)), combine);
   }
 }
+
+// Running sums along a sequence of vectors. Each lane adds the sum of the last vector's worth of values to
+// its own earlier result, which takes fewer operations than a scan and a carry.
+template <int Step = 1>
+struct RunningSums {
+  Doubles last{};
+  RunningSums<2 * Step> wider;
+
+  PRL_INLINE Doubles operator()(Doubles values) {
+    return wider(values + shift_in<Step>(std::exchange(last, values), values));
+  }
+};
+
+template <>
+struct RunningSums<kDoubles> {
+  Doubles sums{};
+
+  PRL_INLINE Doubles operator()(Doubles windows) { return sums += windows; }
+};
 
 constexpr auto kAdd = [](auto a, auto b) PRL_BODY { return a + b; };
 constexpr auto kMax = [](auto a, auto b) PRL_BODY { return max(a, b); };

@@ -131,6 +131,21 @@ def test_systematic_counts_are_within_one(on, count, kind):
     assert ((counts - expected).abs() < 1 + 2**-18 * expected).all()
 
 
+@given(
+    count=strategies.integers(19, 200) | strategies.integers(2040, 2120),
+    num_samples=strategies.integers(1, 300) | strategies.integers(4090, 4100),
+    share=strategies.sampled_from([0.02, 0.5, 1]),
+)
+def test_live_particles_of_equal_weight_take_their_turns(on, count, num_samples, share):
+    live = torch.cat([torch.arange(count)[torch.rand(count) < share], torch.randint(count, (1,))]).unique()
+    log_w = torch.full((count,), -INF).index_fill(0, live, 0)
+    u = torch.rand((), dtype=torch.float64)
+    probes = (torch.arange(num_samples, dtype=u.dtype) + u) * len(live) / num_samples
+    ancestors = prl.resample(on(log_w), num_samples, uniforms=on(u)).cpu()
+    clear = (probes - probes.round()).abs() > 1e-6
+    assert ancestors[clear].equal(live[probes.long()][clear])
+
+
 def systematic(on, log_w, u, num_samples=None):
     return prl.resample(on(log_w), num_samples, uniforms=on(torch.tensor(u))).tolist()
 
