@@ -22,6 +22,9 @@ CXX = shlex.split(os.environ.get("CXX", "c++"))
 # pip's isolated builds move pybind11 each time, so only the bindings may depend on its path.
 BINDINGS = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
 
+# The interpreter has hundreds of short loops, which unrolling would only make slower to enter and to compile.
+OWN_FLAGS = {"machine": ["-fno-unroll-loops"], "filter": ["-fno-unroll-loops"]}
+
 
 class Unit(NamedTuple):
     """One compiler call. `variant` tells apart the objects of a source that is compiled several times."""
@@ -50,7 +53,7 @@ def cpu_module() -> tuple[list[Unit], list[str]]:
     kernels = sorted(set((CSRC / "cpu").glob("*.cpp")) - set(once))
     # The linker keeps the first copy of an inline library function, so the plainest code goes first.
     units = [Unit(source, compile_ + (BINDINGS if source.stem == "module" else [])) for source in once] + [
-        Unit(source, [*compile_, f"-DPRL_ISA={name}", *options], name)
+        Unit(source, [*compile_, f"-DPRL_ISA={name}", *options, *OWN_FLAGS.get(source.stem, [])], name)
         for name, options in instruction_sets.items()
         for source in kernels
     ]

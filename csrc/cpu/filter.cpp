@@ -230,7 +230,6 @@ class Filter {
       for (int done = 0;;) {
         const Index low = ancestors[i + done];
         const Vector<Offset> offsets = wanted - Offset(low);
-#pragma GCC unroll 1
         for (const int column : columns) {
           const T* window = from + offset_of(column) + low;
           T* const out = inputs + column * block + i;
@@ -377,7 +376,6 @@ class Filter {
     }
     for (int column = 0; column <= plan_.adjoints; ++column, from += stride_, to += stride_) {
       fill(to, padded(distinct), 0);
-#pragma GCC unroll 1
       for (Index i = 0; i < paths; ++i) to[origins[i]] += from[i];
     }
     return distinct;

@@ -40,6 +40,36 @@ PRL_INLINE Doubles open_uniforms(double, std::uint64_t state, Index first) {
   return random_uniform<Doubles>(state, iota<std::uint64_t>() + std::uint64_t(first)) + 0x1p-53;
 }
 
+template <class Mask>
+PRL_INLINE auto truth(Mask mask) {
+  using T = std::conditional_t<sizeof(mask[0]) == 4, float, double>;
+  return mask ? splat(T(1)) : Vector<T>{};
+}
+
+// Bit i of `Uniforms` says that operand i is one vector, which then stays in a register.
+#define PRL_LOOP(name, operands, ...)                                                      \
+  template <class T, int Uniforms>                                                         \
+  void name##_loop(T* out, const T* first, const T* second, const T* third, Index count) { \
+    [[maybe_unused]] Vector<T> a = load(first), b = load(second), c = load(third);         \
+    for (Index i = 0;;) {                                                                  \
+      store(out + i, __VA_ARGS__);                                                         \
+      if ((i += kLanes<T>) >= count) return;                                               \
+      if (!(Uniforms & 1)) a = load(first + i);                                            \
+      if (!(Uniforms & 2)) b = load(second + i);                                           \
+      if (!(Uniforms & 4)) c = load(third + i);                                            \
+    }                                                                                      \
+  }
+PRL_POINTWISE(PRL_LOOP)
+
+// Null for a special operation. The operands that an operation lacks count as uniform.
+template <class T, int... Uniforms>
+typename Machine<T>::Loop find_loop(Operation operation, int uniforms,
+                                    std::integer_sequence<int, Uniforms...>) {
+#define PRL_LOOPS(name, operands, ...) {name##_loop<T, (Uniforms | 7 << operands) & 7>...},
+  static constexpr typename Machine<T>::Loop kLoops[][8] = {PRL_POINTWISE(PRL_LOOPS)};
+  return operation < Operation::time ? kLoops[int(operation)][uniforms] : nullptr;
+}
+
 }  // namespace
 
 template <class T>
@@ -60,6 +90,14 @@ Machine<T>::Machine(const Program& program, const FilterPlan& plan, const Filter
   for (int slot = 0; slot < program.slots; ++slot) slots_[slot] = std::exchange(next, next + lanes(slot));
   for (std::size_t i = 0; i < program.constants.size(); ++i)
     store(slots_[program.first_uniform + i], splat(T(program.constants[i])));
+  for (int level = 0; level < kLevels; ++level) {
+    loops_[level].reserve(program.code[level].size());
+    for (const Instruction& each : program.code[level]) {
+      const int first = program.first_uniform,
+                uniforms = (each.a >= first) + 2 * (each.b >= first) + 4 * (each.c >= first);
+      loops_[level].push_back(find_loop<T>(each.operation, uniforms, std::make_integer_sequence<int, 8>{}));
+    }
+  }
 }
 
 template <class T>
@@ -76,29 +114,13 @@ void Machine<T>::start_span(const Place& place) {
 
 template <class T>
 void Machine<T>::execute(Level level, Index first, int count, const T* log_weights) {
-  using V = Vector<T>;
   T* const* const slots = slots_.data();
-  const int first_uniform = program.first_uniform;
-  const auto truth = [](auto mask) PRL_BODY { return mask ? splat(T(1)) : V{}; };
-  for (const Instruction& instruction : program.code[level]) {
-    T* const out = slots[instruction.result];
-    const auto operand = [&](int slot)
-                             PRL_BODY { return Operand<T>{slots[slot], -Index(slot < first_uniform)}; };
-    const auto map = [&](auto function) PRL_BODY {
-      const Operand<T> a = operand(instruction.a), b = operand(instruction.b), c = operand(instruction.c);
-      if (count <= 0) __builtin_unreachable();
-#pragma GCC unroll 1
-      for (Index i = 0; i < count; i += kLanes<T>)
-        store(out + i, function(a.vector(i), b.vector(i), c.vector(i)));
-    };
-    switch (instruction.operation) {
-#define PRL_CASE(name, ...)                                                                          \
-  case Operation::name:                                                                              \
-    map([&](V a, [[maybe_unused]] V b, [[maybe_unused]] V c) PRL_BODY -> V { return __VA_ARGS__; }); \
-    break;
-      PRL_POINTWISE(PRL_CASE)
-      default:
-        execute_special(instruction, level, first, count, log_weights);
+  const Loop* loop = loops_[level].data();
+  for (const Instruction& each : program.code[level]) {
+    if (const Loop run = *loop++) {
+      run(slots[each.result], slots[each.a], slots[each.b], slots[each.c], count);
+    } else {
+      execute_special(each, level, first, count, log_weights);
     }
   }
 }
@@ -111,7 +133,6 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
   const Operand<T> a{slots_[instruction.a], -Index(instruction.a < program.first_uniform)};
   const Operand<T> b{slots_[instruction.b], -Index(instruction.b < program.first_uniform)};
   const auto write = [=](auto vector) PRL_BODY {
-#pragma GCC unroll 1
     for (int i = 0; i < count; i += kLanes<T>) store(out + i, vector(i));
   };
   const auto count_from = [=](Index start) {
@@ -138,7 +159,6 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
       return write([=, state = stream()](int i) PRL_BODY { return open_uniforms(T{}, state, first + i); });
     case Operation::normal: {
       const std::uint64_t state = stream();
-#pragma GCC unroll 1
       for (int i = 0; i < count; i += kGroup) normal_block(state, (first + i) / kGroup, out + i);
       return;
     }
@@ -155,7 +175,6 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
             at<decltype(zero)>(call_.tables[site.table], site.starts[site.starts.size() > 1 ? filter_ : 0]);
         const auto read = [&](int i) PRL_BODY { return T(table[element_of(site, a[i]) * site.stride]); };
         if (!a.mask) return write([value = splat(read(0))](int) PRL_BODY { return value; });
-#pragma GCC unroll 1
         for (int i = 0; i < count; ++i) out[i] = read(i);
       });
     }
@@ -163,12 +182,10 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
       const Site& site = plan_.sites[instruction.immediate];
       double* const sums = at<double>(call_.gradients, filter_ * plan_.gradients + site.gradient);
       if (a.mask) {
-#pragma GCC unroll 1
         for (int i = 0; i < count; ++i) sums[element_of(site, a[i])] += b[i];
         return;
       }
       V sum{};
-#pragma GCC unroll 1
       for (int i = 0; i < count; i += kLanes<T>) sum += is_used(i) ? b.vector(i) : V{};
       sums[element_of(site, a[0])] += sum_lanes(sum);
       return;
@@ -176,12 +193,13 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
     default: {
       const auto fails = [&](int i) PRL_BODY { return ~(magnitude(a.vector(i)) < b.vector(i)) & is_used(i); };
       decltype(fails(0)) failed{};
-#pragma GCC unroll 1
       for (int i = 0; i < count; i += kLanes<T>) failed |= fails(i);
       if (!any_lane(failed)) return;
-#pragma GCC unroll 1
+      const bool weighs = level == kParticleLevel && program.outputs;
+      const T* const increments = weighs ? slots_[program.inputs + program.outputs - 1] : nullptr;
       for (int i = 0; i < count; ++i) {
         if (std::abs(a[i]) < b[i] || (log_weights && !(log_weights[i] > -kInfinity<T>))) continue;
+        if (increments && increments[i] == -kInfinity<T>) continue;
         return fault.merge({step_ + (level == kStepLevel ? i : 0), instruction.immediate});
       }
     }

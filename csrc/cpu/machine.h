@@ -44,6 +44,8 @@ struct Fault {
 template <class T>
 class Machine {
  public:
+  using Loop = void (*)(T* out, const T* a, const T* b, const T* c, Index count);
+
   Machine(const Program& program, const FilterPlan& plan, const FilterCall& call);
 
   // Brings the uniforms up to date.
@@ -83,6 +85,7 @@ class Machine {
   Scratch<T> memory_;
   T *registers_, *spread_;
   std::vector<T*> slots_;
+  std::array<std::vector<Loop>, kLevels> loops_;  // for each instruction
   Index filter_ = -1, step_ = 0, span_begin_ = 0, span_end_ = 0;
   std::uint64_t stream_ = 0;
 };

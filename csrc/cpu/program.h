@@ -12,42 +12,43 @@
 
 namespace prl {
 
-// X(name, the result for vectors a, b and c). Truth is 1 and falsehood 0.
-#define PRL_POINTWISE(X)             \
-  X(copy, a)                         \
-  X(add, a + b)                      \
-  X(sub, a - b)                      \
-  X(mul, (a * b))                    \
-  X(div, a / b)                      \
-  X(mul_add, (a * b) + c)            \
-  X(mul_sub, (a * b) - c)            \
-  X(sub_mul, c - a * b)              \
-  X(times, times(a, b))              \
-  X(neg, -a)                         \
-  X(abs, magnitude(a))               \
-  X(maximum, a != a ? a : max(a, b)) \
-  X(minimum, a != a ? a : min(a, b)) \
-  X(lt, truth(a < b))                \
-  X(le, truth(a <= b))               \
-  X(eq, truth(a == b))               \
-  X(ne, truth(a != b))               \
-  X(where, a != 0 ? b : c)           \
-  X(round, nearest(a))               \
-  X(floor, round_down(a))            \
-  X(sqrt, sqrt(a))                   \
-  X(exp, exp_any(a))                 \
-  X(expm1, expm1(a))                 \
-  X(log, log_any(a))                 \
-  X(log1p, log1p(a))                 \
-  X(pow, pow(a, b))                  \
-  X(tanh, tanh(a))                   \
-  X(sin, sine<false>(a))             \
-  X(cos, sine<true>(a))              \
-  X(atan2, atan2(a, b))              \
-  X(lgamma, lgamma(a))               \
-  X(erf, by_lane(a, a, kErf))        \
-  X(erfc, by_lane(a, a, kErfc))      \
-  X(erfinv, by_lane(a, a, kInverseErf))
+// X(name, how many operands, the result for vectors a, b and c). Truth is 1 and falsehood 0.
+#define PRL_POINTWISE(X)                    \
+  X(copy, 1, a)                             \
+  X(add, 2, a + b)                          \
+  X(sub, 2, a - b)                          \
+  X(mul, 2, (a * b))                        \
+  X(div, 2, a / b)                          \
+  X(mul_add, 3, (a * b) + c)                \
+  X(mul_sub, 3, (a * b) - c)                \
+  X(sub_mul, 3, c - a * b)                  \
+  X(times, 2, times(a, b))                  \
+  X(times_add, 3, a == 0 ? c : (a * b) + c) \
+  X(neg, 1, -a)                             \
+  X(abs, 1, magnitude(a))                   \
+  X(maximum, 2, a != a ? a : max(a, b))     \
+  X(minimum, 2, a != a ? a : min(a, b))     \
+  X(lt, 2, truth(a < b))                    \
+  X(le, 2, truth(a <= b))                   \
+  X(eq, 2, truth(a == b))                   \
+  X(ne, 2, truth(a != b))                   \
+  X(where, 3, a != 0 ? b : c)               \
+  X(round, 1, nearest(a))                   \
+  X(floor, 1, round_down(a))                \
+  X(sqrt, 1, sqrt(a))                       \
+  X(exp, 1, exp_any(a))                     \
+  X(expm1, 1, expm1(a))                     \
+  X(log, 1, log_any(a))                     \
+  X(log1p, 1, log1p(a))                     \
+  X(pow, 2, pow(a, b))                      \
+  X(tanh, 1, tanh(a))                       \
+  X(sin, 1, sine<false>(a))                 \
+  X(cos, 1, sine<true>(a))                  \
+  X(atan2, 2, atan2(a, b))                  \
+  X(lgamma, 1, lgamma(a))                   \
+  X(erf, 1, by_lane(a, a, kErf))            \
+  X(erfc, 1, by_lane(a, a, kErfc))          \
+  X(erfinv, 1, by_lane(a, a, kInverseErf))
 
 // X(name). `immediate` numbers a draw, a site or a fault.
 #define PRL_SPECIAL(X)                                              \
@@ -61,7 +62,7 @@ namespace prl {
   X(gamma)      /* of concentration a */                            \
   X(load)       /* element a of a site */                           \
   X(accumulate) /* adds b to the gradient of element a of a site */ \
-  X(check)      /* a fault, unless |a| < b or the particle has a weight of 0 */
+  X(check)      /* a fault, unless |a| < b or the particle is dead, or dies of its last output */
 
 #define PRL_ENUMERATE(name, ...) name,
 enum class Operation : int { PRL_POINTWISE(PRL_ENUMERATE) PRL_SPECIAL(PRL_ENUMERATE) kCount };

@@ -105,6 +105,17 @@ def test_a_large_filter_follows_kalman(kind, dtype, instruction_set, monkeypatch
     assert (run.summaries - torch.stack(means)).abs().max() < 0.03
 
 
+def check_score(kind, series, rows, count, device="cpu", **options):
+    parameters = torch.tensor([0.9, 0.7], dtype=torch.float64, requires_grad=True)
+    (exact,) = torch.autograd.grad(kalman(series, *parameters)[0], parameters)
+    each = parameters.detach().float()[:, None, None].repeat(1, rows, 1).to(device).requires_grad_()
+    particle_filter = smc.ParticleFilter(kind(*each), count, batch_shape=(rows,), compile=True, **options)
+    particle_filter.run(series[:, None].to(device)).log_likelihood.sum().backward()
+    for samples, score in zip(each.grad[..., 0].cpu(), exact, strict=True):
+        assert_near(samples, score)
+        assert samples.std() < (5000 / count) ** 0.5
+
+
 @pytest.mark.parametrize("gaps", [False, True])
 @pytest.mark.parametrize(
     ("kind", "gradient", "method"),
@@ -112,15 +123,7 @@ def test_a_large_filter_follows_kalman(kind, dtype, instruction_set, monkeypatch
     + [(Linear, "pathwise", "multinomial"), (Auxiliary, "pathwise", "residual")],
 )
 def test_the_gradient_is_the_score(kind, gradient, method, gaps):
-    series = with_gaps(SERIES) if gaps else SERIES
-    parameters = torch.tensor([0.9, 0.7], dtype=torch.float64, requires_grad=True)
-    (exact,) = torch.autograd.grad(kalman(series, *parameters)[0], parameters)
-    each = parameters.detach().float()[:, None, None].repeat(1, 40, 1).requires_grad_()
-    options = {"batch_shape": (40,), "gradient": gradient, "method": method, "compile": True}
-    smc.ParticleFilter(kind(*each), 5000, **options).run(series[:, None]).log_likelihood.sum().backward()
-    for samples, score in zip(each.grad[..., 0], exact, strict=True):
-        assert_near(samples, score)
-        assert samples.std() < 1
+    check_score(kind, with_gaps(SERIES) if gaps else SERIES, 40, 5000, gradient=gradient, method=method)
 
 
 class Flu:
@@ -184,12 +187,10 @@ def test_tables_have_the_forward_algorithms_gradient(states):
     torch.testing.assert_close(got, exact, atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize("count", [1, 2, 33, 2048, 5000])
-@pytest.mark.parametrize("kind", [Linear, Auxiliary])
-def test_every_field_of_every_state_is_consistent(kind, count):
+def check_fields(kind, count, device="cpu"):
     """Given the draws, the eager definitions fix all the rest."""
-    model, series = kind(noise=1e-3) if kind is Linear else kind(), SERIES[:, None].expand(-1, 2)
-    thresholds = torch.tensor([0.6, 1.0])
+    model, series = kind(noise=1e-3) if kind is Linear else kind(), SERIES.to(device)[:, None].expand(-1, 2)
+    thresholds = torch.tensor([0.6, 1.0], device=device)
     particle_filter = smc.ParticleFilter(
         model, count, batch_shape=(2,), ess_threshold=thresholds, compile=True
     )
@@ -221,6 +222,12 @@ def test_every_field_of_every_state_is_consistent(kind, count):
         sums = (increments - model.look_ahead(0, parents, y))[:, 1]
         history = history._replace(log_weights=history.log_weights[:, 1])
     torch.testing.assert_close(history.log_weights[1:], sums.log_softmax(-1), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2, 33, 2048, 5000])
+@pytest.mark.parametrize("kind", [Linear, Auxiliary])
+def test_every_field_of_every_state_is_consistent(kind, count):
+    check_fields(kind, count)
 
 
 class Random:
@@ -427,19 +434,15 @@ class Bounded(Linear):
     def weigh(self, t, x, y):
         live = (x > 0) & (x < y)
         return torch.where(
-            live, self.decay * x.log() + torch.zeros(50)[(x.log() - 1e3 * (x < 0)).long()], -math.inf
+            live, self.decay * x.log() + x.new_zeros(50)[(x.log() - 1e3 * (x < 0)).long()], -math.inf
         )
 
 
-def test_dead_particles_and_filters_leave_the_others_alone():
-    decay = torch.tensor(0.9, requires_grad=True)
-    series = torch.tensor([[3.0, 3.0, 3.0], [3.0, -1.0, 3.0], [3.0, 3.0, 3.0]])
-    runs = [
-        smc.ParticleFilter(Bounded(decay), 100_000, batch_shape=(3,), ess_threshold=0.1, compile=True).run(
-            series
-        )
-    ]
-    state = runs[0].state
+def check_deaths(count, device="cpu"):
+    decay, slack = torch.tensor(0.9, requires_grad=True), (100_000 / count) ** 0.5
+    series = torch.tensor([[3.0, 3.0, 3.0], [3.0, -1.0, 3.0], [3.0, 3.0, 3.0]], device=device)
+    options = {"batch_shape": (3,), "ess_threshold": 0.1, "compile": True}
+    state = smc.ParticleFilter(Bounded(decay.to(device)), count, **options).run(series).state
     assert state.died_at.tolist() == [-1, 1, -1]
     assert state.log_likelihood[1] == -math.inf
     assert state.ess[1] == 0
@@ -453,9 +456,13 @@ def test_dead_particles_and_filters_leave_the_others_alone():
         )
         weights = prior * grid**decay / 1000
     exact = weights.sum().log()
-    assert (state.log_likelihood[::2] - exact).abs().max() < 0.03
+    assert (state.log_likelihood[::2] - exact).abs().max() < 0.03 * slack
     got, wanted = (torch.autograd.grad(x, decay)[0] for x in (state.log_likelihood.sum() / 2, exact))
-    assert abs(got - wanted) < 0.06
+    assert abs(got - wanted) < 0.06 * slack
+
+
+def test_dead_particles_and_filters_leave_the_others_alone():
+    check_deaths(100_000)
 
 
 def test_huge_increments_and_offsets_lose_no_precision():
@@ -469,17 +476,18 @@ def test_huge_increments_and_offsets_lose_no_precision():
     torch.testing.assert_close(state.history.log_weights[1], state.history.log_weights[0])
 
 
+class Counter:
+    def initial(self):
+        return 1
+
+    def transition(self, t, x):
+        return 7 * x + t
+
+    def weigh(self, t, x, y):
+        return torch.zeros(x.shape, device=x.device)
+
+
 def test_integers_beyond_float32_stay_exact():
-    class Counter:
-        def initial(self):
-            return 1
-
-        def transition(self, t, x):
-            return 7 * x + t
-
-        def weigh(self, t, x, y):
-            return torch.zeros(x.shape)
-
     particle_filter, exact = smc.ParticleFilter(Counter(), 3, compile=True), 1
     for t in range(1, 17):
         exact = 7 * exact + t

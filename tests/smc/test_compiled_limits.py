@@ -80,6 +80,9 @@ CHANGES = {
         torch.tensor(1.0), lambda x: torch.tensor([[x, 0]]).sum(), lambda m: m.held.add_(1)
     ),
     "torch's work": lambda: attribute(torch.ones(99), torch.median, lambda m: m.held.add_(1)),
+    "a matrix's zero": lambda: attribute(
+        torch.eye(2), lambda x: x[0, 1] + x[1, 1], lambda m: m.held.fill_(1)
+    ),
     "an array": lambda: attribute(np.ones(2), lambda x: torch.as_tensor(x)[1], lambda m: m.held.fill(2)),
     "a slot": lambda: attribute(Slotted(), lambda x: x.value, lambda m: setattr(m.held, "value", 2.0)),
     "a computed name": lambda: attribute(

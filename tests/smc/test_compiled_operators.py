@@ -161,10 +161,7 @@ class Mapped:
 FUNCTIONS = "exp expm1 log log1p sqrt tanh sin cos lgamma erf erfc erfinv floor round abs sigmoid"
 
 
-@pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_functions_are_accurate_on_the_whole_line(dtype, instruction_set, monkeypatch):
-    monkeypatch.setattr(cpu, "kernels", getattr(_cpu, instruction_set))
+def check_functions(dtype, device="cpu"):
     limits, generator = torch.finfo(dtype), torch.Generator().manual_seed(0)
     special = torch.tensor(
         [0, 0.5, 1, 1.5, 2, 2.5, 88, 100, 709, 2**23 + 1, limits.max, math.inf, math.nan], dtype=dtype
@@ -177,7 +174,8 @@ def test_functions_are_accurate_on_the_whole_line(dtype, instruction_set, monkey
     second = torch.cat(
         [sizes[torch.randperm(len(sizes), generator=generator)], special.repeat_interleave(len(special))]
     )
-    zeros, indices = torch.zeros_like(first), torch.arange(len(first))
+    first, second = first.to(device), second.to(device)
+    zeros, indices = torch.zeros_like(first), torch.arange(len(first), device=device)
 
     def stacked(a, b):
         binary = [torch.atan2(a, b), a**b, a.maximum(b), a.minimum(b)]
@@ -200,6 +198,13 @@ def test_functions_are_accurate_on_the_whole_line(dtype, instruction_set, monkey
             equal_nan=True,
             msg=lambda m, name=name: f"{name}: {m}",
         )
+
+
+@pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_functions_are_accurate_on_the_whole_line(dtype, instruction_set, monkeypatch):
+    monkeypatch.setattr(cpu, "kernels", getattr(_cpu, instruction_set))
+    check_functions(dtype)
 
 
 class Drawn:

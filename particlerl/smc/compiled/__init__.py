@@ -8,7 +8,7 @@
 | `pointwise`, `reductions`, `lookups`  | Torch's operators in terms of the table                      |
 | `extract`, `graph`, `gradient`        | One particle's expressions, and their derivatives            |
 | `stages`, `snapshot`                  | Trace the filter's rules, and see when a trace is stale      |
-| `plan`, `cpu`, `gpu`                  | The back ends                                                |
+| `plan`, `cpu`, `gpu`, `printer`       | The back ends                                                |
 | `executable`, `runner`, `entry`       | From arguments to a call, and from its arrays to a `Run`     |
 """
 

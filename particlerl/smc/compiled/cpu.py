@@ -27,7 +27,12 @@ class _Assembler:
     """Gives each node a slot. A register is used again as soon as its last reader has run."""
 
     def __init__(self, program: Program, largest: float) -> None:
-        nodes = in_order([program.pause, *program.outputs, *program.effects])
+        # Checks come last, since they read the log-increment, and so an output that is a copy needs a node.
+        given, results = program.outputs, []
+        for i, node in enumerate(given):
+            is_own = node.level == PARTICLE and node.name != "input" and node not in given[:i]
+            results.append(node if is_own else node.graph.make("copy", [node], i))
+        nodes = in_order([program.pause, *results, *program.effects])
         literals = [node for node in nodes if node.name in ("constant", "largest")]
         self.constants = [0.0, *[largest if node.detail is None else node.detail for node in literals]]
         self.counts = [program.inputs, len(program.outputs), 0, 0, len(self.constants)]
@@ -37,7 +42,7 @@ class _Assembler:
         self.broadcasts: dict[Slot, Slot] = {}
 
         last_reader = {operand: node for node in nodes for operand in node.operands}
-        outputs = {node: (_OUTPUT, i) for i, node in enumerate(program.outputs) if node.level == PARTICLE}
+        outputs = {node: (_OUTPUT, i) for i, node in enumerate(results)}
         free: list[Slot] = []
         for node in nodes:
             if node in self.slots:
@@ -52,9 +57,6 @@ class _Assembler:
                 slot = self._new(_UNIFORM if node.level == FILTER else _SERIES)
             self.slots[node] = slot
             self._emit(node.level, node.name, slot, node.operands, node.detail or 0)
-        for i, node in enumerate(program.outputs):
-            if self.slots[node] != (_OUTPUT, i):
-                self._emit(PARTICLE, "copy", (_OUTPUT, i), [node], 0)
         self.pause = self._operand(program.pause, PARTICLE)
 
     def _new(self, kind: int) -> Slot:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from particlerl.ops.backends import obstacle
 from particlerl.ops.private import in_dual_level, transforms_active, validates
 from particlerl.smc.compiled.errors import CompileError, GradientError
 from particlerl.smc.compiled.executable import Executable
@@ -34,6 +35,13 @@ class _Entry(NamedTuple):
 _entries: dict[type, list[_Entry]] = {}
 
 
+def _check_device(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise CompileError(f"a filter on {device.type} cannot be compiled")
+    if found := obstacle("triton", device.index):
+        raise CompileError(f"a compiled filter on a GPU needs Triton, which cannot run here: {found.reason}")
+
+
 def _problem(particle_filter: Any, observations: Any, state: State | None) -> Problem:
     if tracing() or transforms_active() or in_dual_level():
         raise CompileError("a compiled filter cannot run under torch.compile, torch.func or a dispatch mode")
@@ -46,24 +54,18 @@ def _problem(particle_filter: Any, observations: Any, state: State | None) -> Pr
         like = next(iter([state.log_weights] if state is not None else parameters), torch.empty(0))
     else:
         like = tensors(observations)[0]
+    if not like.is_cpu:
+        _check_device(like.device)
     missing, steps = not counted and may_be_missing(observations), observations if counted else like.shape[0]
-    return Problem(
-        particle_filter.model,
-        observations,
-        batch,
-        particle_filter.gradient,
-        missing,
-        start,
-        steps,
-        like.device,
-    )
+    model, gradient = particle_filter.model, particle_filter.gradient
+    return Problem(model, observations, batch, gradient, missing, start, steps, like.device)
 
 
 def _look_up(problem: Problem) -> tuple[Executable, list[Tensor]]:
     """An executable for the model as it is now, and its inputs."""
     settings = *problem[2:], torch.is_grad_enabled(), torch.get_default_dtype(), validates()
     roots, entries = (problem.model, problem.observations), _entries.get(type(problem.model), [])
-    names = None
+    names, assumes = None, True
     for entry in entries:
         if entry.settings == settings:
             if entry.names is not names:
@@ -71,9 +73,12 @@ def _look_up(problem: Problem) -> tuple[Executable, list[Tensor]]:
             if snapshot.tokens == entry.tokens:
                 if isinstance(entry.executable, GradientError):
                     raise GradientError(str(entry.executable))
-                return entry.executable, [snapshot.tensors[position] for position in entry.positions]
+                inputs = [snapshot.tensors[position] for position in entry.positions]
+                if entry.executable.serves(inputs):
+                    return entry.executable, inputs
+                assumes = False
 
-    traced = trace(problem)
+    traced = trace(problem, assumes)
     result = traced.refusal or Executable(problem, traced)
     names = next((entry.names for entry in entries if entry.names == traced.names), traced.names)
     snapshot = Snapshot(roots, names)
@@ -123,19 +128,19 @@ class Bound:
         with torch.no_grad():
             self._problem = _problem(particle_filter, observations, None)
         self._runners: dict[Layout | None, Runner] = {}
-        self._fresh = self._runner(None)
+        self._runner(None)
 
     def _runner(self, start: Layout | None) -> Runner:
-        if start not in self._runners:
+        runner = self._runners.get(start)
+        if runner is None or not runner.executable.serves(runner.inputs):
             with torch.no_grad():
-                traced = trace(problem := self._problem._replace(start=start))
-            inputs = [tensor.detach() for tensor in traced.inputs]
-            self._runners[start] = Runner(Executable(problem, traced), self._filter, inputs)
-        return self._runners[start]
+                executable, inputs = _look_up(self._problem._replace(start=start))
+            runner = self._runners[start] = Runner(executable, self._filter, [x.detach() for x in inputs])
+        return runner
 
     def log_likelihood(self) -> Tensor:
         """That of all the observations, `[*batch]`."""
-        return self._fresh.log_likelihood(self._problem.steps)
+        return self._runner(None).log_likelihood(self._problem.steps)
 
     def run(
         self,

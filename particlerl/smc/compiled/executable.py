@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from particlerl.ops.backends import memory
+from particlerl.ops.backends import forced, memory
 from particlerl.smc.compiled.cpu import Interpreter
-from particlerl.smc.compiled.errors import CompileError, GradientError, located
+from particlerl.smc.compiled.errors import GradientError, located
 from particlerl.smc.compiled.plan import ELEMENTS, FIELDS, Call, Plan, Record
 from particlerl.smc.compiled.sources import Source
 from particlerl.smc.compiled.stages import Problem, Traced
@@ -32,7 +32,7 @@ class Executable:
     def __init__(self, problem: Problem, traced: Traced) -> None:
         self.batch, self.device, self.layout = problem.batch, problem.device, traced.layout
         self.learns = traced.stages[0].backward is not None
-        self.faults = traced.catalogue.faults
+        self.faults, self._patterns = traced.catalogue.faults, traced.patterns
         sources = {site.source.key: site.source for site in traced.catalogue.sites}
         numbers, sites, self.gradients = {key: i for i, key in enumerate(sources)}, [], 0
         for site in traced.catalogue.sites:
@@ -50,11 +50,15 @@ class Executable:
             traced.weights,
             traced.auxiliary,
         )
-        self._back_ends: dict[tuple[bool, bool], Callable[[Call], tuple[int, int]]] = {}
+        self._back_ends: dict[tuple[bool, ...], Callable[[Call], tuple[int, int]]] = {}
         self._makers: dict[tuple[int, ...], list[Callable[[], Tensor]]] = {}
         self._converts = any(source.dtype not in ELEMENTS for source in self.plan.sources)
         self.has_narrow_leaves = any(leaf.dtype not in ELEMENTS for leaf in self.layout.leaves)
         self.new_log_likelihood = self._maker(self.batch, torch.float64)
+
+    def serves(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether the matrices among `inputs` have the zeros and ones that the programs leave out."""
+        return not self._patterns or all([pattern.holds(inputs) for pattern in self._patterns])
 
     def tables(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """What the programs read."""
@@ -125,7 +129,8 @@ class Executable:
             and max(call.particles, call.time + call.steps, call.position + call.steps) > 2**24
         ):
             self.plan = self.plan._replace(wide=True)
-        back_end = self._back_ends.get((resumes, self.plan.wide)) or self._back_end(resumes)
+        key = resumes, self.plan.wide, forced() == "triton"
+        back_end = self._back_ends.get(key) or self._back_ends.setdefault(key, self._back_end(resumes))
         step, number = back_end(call)
         if step < 0:
             return
@@ -141,9 +146,11 @@ class Executable:
 
     def _back_end(self, resumes: bool) -> Callable[[Call], tuple[int, int]]:
         plan = self.plan._replace(stages=self.plan.stages[-1:], start=self.layout) if resumes else self.plan
-        if self.device.type != "cpu":
-            raise CompileError(f"a filter on {self.device.type} cannot be compiled")
-        return self._back_ends.setdefault((resumes, plan.wide), Interpreter(plan))
+        if self.device.type == "cpu" and forced() != "triton":
+            return Interpreter(plan)
+        from particlerl.smc.compiled.gpu import Kernels  # it imports Triton
+
+        return Kernels(plan, self.device)
 
     @functools.cached_property
     def _routes(self) -> tuple[Tensor, list[int], list[int]]:

@@ -213,6 +213,6 @@ class Extractor:
         return node if dtype.is_floating_point or dtype.itemsize < 4 else self._exact(node, line)
 
     def _exact(self, node: Node, line: Line | None) -> Node:
-        if node.name not in ("lt", "le", "eq", "ne", "and", "or"):
+        if not node.is_truth:
             self._check(node, self.graph.make("largest"), Fault(OverflowError, INEXACT, line))
         return node

@@ -12,7 +12,7 @@ FILTER, STEP, PARTICLE = range(3)
 """What a value varies with, and so how often it is computed."""
 
 _LEVELS = {"time": STEP, "position": STEP} | dict.fromkeys(
-    ("input", "particle", "accumulate", *DRAWS), PARTICLE
+    ("input", "particle", "copy", "accumulate", *DRAWS), PARTICLE
 )
 _COMMUTATIVE = frozenset({"add", "mul", "eq", "ne", "and", "or", "maximum", "minimum"})
 _LONGEST_CHOICE = 3
@@ -39,6 +39,11 @@ class Node(Arithmetic):
 
     def apply(self, name: str, *operands: Any) -> "Node":
         return self.graph.apply(name, *operands)
+
+    @property
+    def is_truth(self) -> bool:
+        """Whether it is surely 0 or 1."""
+        return self.name in ("lt", "le", "eq", "ne", "and", "or")
 
     def is_constant(self, value: float) -> bool:
         return self.name == "constant" and self.detail == value
@@ -111,10 +116,12 @@ class Graph:
                 return a if condition else b
             case "where", _, a, b if a is b:
                 return a
-            case "where", Node(name="eq", operands=[condition, zero]), a, b if zero.is_constant(
-                0
-            ) and condition.name in ("lt", "le", "eq", "ne", "and", "or"):
+            case "where", Node(name="eq", operands=[condition, zero]), a, b if zero.is_constant(0):
                 return condition.where(b, a)
+            case "eq", Node(name="eq", operands=[a, zero]), b if (
+                zero is b and b.is_constant(0) and a.is_truth
+            ):
+                return a
         return self._choose_last(name, operands) if name in OPERATIONS else None
 
     def _choose_last(self, name: str, operands: Sequence[Node]) -> Node | None:
@@ -178,6 +185,13 @@ def fuse(roots: Sequence[Node]) -> list[Node]:
             if product.name == "mul" and uses[product] == 1 and product.level == node.level:
                 name = "mul_add" if name == "add" else ("mul_sub", "sub_mul")[side]
                 operands = *product.operands, other
+                break
+            if (
+                (name, product.name) == ("add", "times")
+                and uses[product] == 1
+                and product.level == node.level
+            ):
+                name, operands = "times_add", (*product.operands, other)
                 break
         new[node] = node.graph.make(name, [new[operand] for operand in operands], node.detail)
     return [new[root] for root in roots]

@@ -132,8 +132,8 @@ OPERATIONS = {
     "add": Operation(np.add, "{0} + {1}", lambda r, a, b: (1, 1)),
     "sub": Operation(np.subtract, "{0} - {1}", lambda r, a, b: (1, -1)),
     "mul": Operation(np.multiply, "{0} * {1}", lambda r, a, b: (b, a)),
-    "div": Operation(np.divide, "divide({0}, {1})", lambda r, a, b: (1 / b, -r / b)),
-    "neg": Operation(np.negative, "-{0}", lambda r, a: (-1,)),
+    "div": Operation(np.divide, "libdevice.div_rn({0}, {1})", lambda r, a, b: (1 / b, -r / b)),
+    "neg": Operation(np.negative, "{0} * -1", lambda r, a: (-1,)),
     "abs": Operation(np.abs, "tl.abs({0})", lambda r, a: (sign(a),)),
     "maximum": Operation(
         np.maximum, "tl.maximum({0}, {1}, tl.PropagateNan.ALL)", lambda r, a, b: _shares(a > b, a, b)
@@ -150,7 +150,7 @@ OPERATIONS = {
     "where": Operation(np.where, "tl.where({0} != 0, {1}, {2})", lambda r, c, a, b: (0, c, 1 - c)),
     "round": _library("rint", np.rint),
     "floor": _library("floor", np.floor),
-    "sqrt": Operation(np.sqrt, "square_root({0})", lambda r, a: (0.5 / r,)),
+    "sqrt": Operation(np.sqrt, "libdevice.sqrt_rn({0})", lambda r, a: (0.5 / r,)),
     "exp": _library("exp", np.exp, lambda r, a: (r,)),
     "expm1": _library("expm1", np.expm1, lambda r, a: (r + 1,)),
     "log": _library("log", np.log, lambda r, a: (1 / a,)),
@@ -173,7 +173,10 @@ OPERATIONS = {
     "times": Operation(
         lambda a, b: a * b if a else a, "tl.where({0} == 0, {0}, {0} * {1})", lambda r, a, b: (b, a)
     ),
-    # Only the last pass writes these three.
+    # Only the last pass writes these.
+    "times_add": Operation(
+        lambda a, b, c: a * b + c if a else c, "tl.where({0} == 0, {2}, tl.fma({0}, {1}, {2}))"
+    ),
     "mul_add": Operation(lambda a, b, c: a * b + c, "tl.fma({0}, {1}, {2})"),
     "mul_sub": Operation(lambda a, b, c: a * b - c, "tl.fma({0}, {1}, -{2})"),
     "sub_mul": Operation(lambda a, b, c: c - a * b, "tl.fma(-{0}, {1}, {2})"),

@@ -97,7 +97,7 @@ class Runner:
         call = self._call(0 if state is None else state.time + 1, position, steps)
         at_once, times, summaries = steps, range(call.time, call.time + steps), []
         if summarize is not None and not history and not executable.learns:
-            size = math.prod(shape) * (1 + sum(math.prod(leaf.event) for leaf in executable.layout.leaves))
+            size = math.prod(shape) * (1 + executable.layout.columns)
             at_once = max(_ELEMENTS_AT_ONCE // size, len(executable.plan.stages))
         for done in range(0, steps, at_once):
             state, every = self._advance(call, done, min(at_once, steps - done), state, summarize, history)

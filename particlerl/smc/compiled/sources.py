@@ -7,6 +7,7 @@ exponential or arithmetic on a long table, is done again by torch, and autograd 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +48,32 @@ class Input(Source):
 
     def make(self, inputs: Sequence[Tensor], made: dict[Source, Tensor]) -> Tensor:
         return inputs[self.index].contiguous()
+
+
+class Pattern(NamedTuple):
+    """The zeros and ones of an input, which a program has taken for granted."""
+
+    input: int
+    mask: np.ndarray
+    values: bytes
+
+    @classmethod
+    def of(cls, index: int, tensor: Tensor) -> "Pattern | None":
+        """None unless it is a small matrix that has some, and that no gradient will change."""
+        is_matrix = tensor.ndim >= 2 and min(tensor.shape[-2:]) > 1 and tensor.numel() <= 4096
+        if (
+            not is_matrix
+            or tensor.requires_grad
+            or tensor.dtype not in (torch.float32, torch.float64)
+            or not tensor.is_cpu
+        ):
+            return None
+        values = tensor.numpy(force=True)
+        mask = (values == 0) | (values == 1)
+        return cls(index, mask, values[mask].tobytes()) if mask.any() else None
+
+    def holds(self, inputs: Sequence[Tensor]) -> bool:
+        return inputs[self.input].numpy(force=True)[self.mask].tobytes() == self.values
 
 
 class Constant(Source):

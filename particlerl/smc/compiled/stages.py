@@ -18,15 +18,17 @@ from particlerl.smc.compiled.errors import CompileError, GradientError
 from particlerl.smc.compiled.extract import Catalogue, Extractor
 from particlerl.smc.compiled.frames import Frames
 from particlerl.smc.compiled.gradient import differentiate
-from particlerl.smc.compiled.graph import PARTICLE, Node, fuse, values_of
+from particlerl.smc.compiled.graph import Node, fuse, values_of
 from particlerl.smc.compiled.numbers import Number
 from particlerl.smc.compiled.snapshot import Snapshot, Unwatched, names_in
+from particlerl.smc.compiled.sources import Pattern
 from particlerl.smc.compiled.tracer import Tracer
 from particlerl.smc.context import drawing_from
 from particlerl.smc.rules import Rules
 from particlerl.smc.trees import at, tensors
 
 _COUNTS = 19, 23, 29, 31, 37, 41, 43, 47  # of traced particles: sizes that an axis of a model seldom has
+_FEW = 2, 3, 5, 7, 11, 13  # tried first for many filters, since each of their particles takes time
 _MOST_STAGES = 6
 _ONE_AT_A_TIME = threading.RLock()  # a trace borrows torch's generator, and the model's `math`
 
@@ -63,6 +65,11 @@ class Layout(NamedTuple):
     @property
     def leaves(self) -> list[Leaf]:
         return [entry for entry in self.entries if isinstance(entry, Leaf)]
+
+    @property
+    def columns(self) -> int:
+        """How many numbers a particle has."""
+        return sum(math.prod(leaf.event) for leaf in self.leaves)
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The pytree of these tensors."""
@@ -114,6 +121,7 @@ class Traced(NamedTuple):
     weights: torch.dtype
     auxiliary: bool
     inputs: list[Tensor]
+    patterns: list[Pattern]
     names: frozenset[str]
     """The attributes that the trace may have read."""
     refusal: GradientError | None
@@ -123,14 +131,12 @@ class Traced(NamedTuple):
 class _Pass:
     """One trace, of `count` particles. The first step has its own stage, as has any that changes a dtype."""
 
-    def __init__(self, problem: Problem, count: int, catalogue: Catalogue, frames: Frames) -> None:
-        self.problem, self.catalogue, self.frames, self.shape = (
-            problem,
-            catalogue,
-            frames,
-            (*problem.batch, count),
-        )
-        self.tracer = Tracer(math.prod(problem.batch), count, frames.locate)
+    def __init__(
+        self, problem: Problem, count: int, catalogue: Catalogue, frames: Frames, assumes: bool
+    ) -> None:
+        self.problem, self.catalogue, self.frames = problem, catalogue, frames
+        self.shape, data = (*problem.batch, count), set(map(id, tensors(problem.observations)))
+        self.tracer = Tracer(self.shape, frames.locate, lambda tensor: assumes and id(tensor) not in data)
         wide = any(leaf.dtype is torch.float64 for leaf in tensors(problem.observations))
         self.rules = Rules(problem.model, self.shape, wide, problem.gradient, traced=True)
         self.stages: list[Stage] = []
@@ -261,14 +267,9 @@ def _surroundings(problem: Problem, names: frozenset[str]) -> Snapshot:
 
 
 def _lowered(program: Program, values: dict[Node, Node], draws: Sequence[Node] = ()) -> Program:
-    """The program as it is to run. A particle that this step kills may fail any check."""
+    """The program as it is to run."""
     *particle, increment = [values[node] for node in program.outputs]
-    checks = []
-    for check in program.effects:
-        size, limit = (values[operand] for operand in check.operands)
-        if size.level == PARTICLE:
-            size = increment.equals(-math.inf).where(0, size)
-        checks.append(check.graph.make("check", (size, limit), check.detail))
+    checks = [values[check] for check in program.effects]
     return _fused(Program(program.inputs, [*particle, *draws, increment], checks, values[program.pause]))
 
 
@@ -290,15 +291,20 @@ def _finish(stage: Stage, catalogue: Catalogue, carried: list[int] | None) -> St
     return Stage(_lowered(advance, values, draws), look_ahead and _lowered(look_ahead, values), backward)
 
 
-def trace(problem: Problem) -> Traced:
-    """Traces twice, with different numbers of particles, and requires the same program and no side effect."""
+def trace(problem: Problem, assumes: bool) -> Traced:
+    """Traces twice, with different numbers of particles, and requires the same program and no side effect.
+
+    With `assumes`, the zeros and ones of the model's constant matrices are taken for granted.
+    """
     catalogue, frames = Catalogue(), Frames()
-    counts = iter([count for count in _COUNTS if count not in problem.batch])
+    counts = iter(
+        [count for count in _FEW * (math.prod(problem.batch) > 16) + _COUNTS if count not in problem.batch]
+    )
 
     def run() -> _Pass:
         for count in counts:
             with torch.set_grad_enabled(grad), torch.autocast(problem.device.type, enabled=False):
-                if not (result := _Pass(problem, count, catalogue, frames)).is_ambiguous():
+                if not (result := _Pass(problem, count, catalogue, frames, assumes)).is_ambiguous():
                     return result
         raise CompileError("the model has axes of every size that the tracer could use for its particles")
 
@@ -321,5 +327,5 @@ def trace(problem: Problem) -> Traced:
         stages = [_finish(stage, catalogue, second.carried()) for stage in second.stages]
     except GradientError as error:
         refusal = error.with_traceback(None)
-    layout, auxiliary = second.layouts[-1], second.rules.auxiliary
-    return Traced(catalogue, stages, layout, second.weights, auxiliary, second.tracer.inputs, names, refusal)
+    state = second.layouts[-1], second.weights, second.rules.auxiliary
+    return Traced(catalogue, stages, *state, second.tracer.inputs, second.tracer.patterns, names, refusal)

@@ -3,6 +3,7 @@
 The numbers of a tensor's elements are kept by storage, so views and writes in place need no rules.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from particlerl.smc.compiled.sources import (
     Call,
     Constant,
     Input,
+    Pattern,
     Result,
     Source,
     View,
@@ -88,14 +90,21 @@ def _tensors(result: Any) -> list[Any]:
 
 
 class Tracer(LightDispatchMode):
-    """The dispatch mode. `locate` gives the line of the model that is running."""
+    """The dispatch mode. `locate` gives the line of the model that is running.
 
-    def __init__(self, filters: int, particles: int, locate: Callable[[], Line | None]) -> None:
+    `may_assume` says whether an input's zeros and ones may become constants, which `patterns` then lists.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], locate: Callable[[], Line | None], may_assume: Callable[[Tensor], bool]
+    ) -> None:
         super().__init__()
-        self.filters, self.particles, self.locate = filters, particles, locate
+        self.lanes, self.particles = math.prod(shape), shape[-1]
+        self.locate, self.may_assume = locate, may_assume
         self.tape = Tape()
         self.inputs: list[Tensor] = []
         """The tensors that were there before the trace."""
+        self.patterns: list[Pattern] = []
         self.is_busy = False
         self._copies: dict[int, Tensor] = {}
         self._storages: dict[int, tuple[Any, Storage]] = {}
@@ -144,6 +153,13 @@ class Tracer(LightDispatchMode):
             storage = self._register(copy, SHARED)
             storage.source, storage.is_input = Input(len(self.inputs), tensor), True
             storage.learned = tensor.requires_grad
+            if self.may_assume(tensor) and (pattern := Pattern.of(len(self.inputs), tensor)):
+                self.patterns.append(pattern)
+                known, unknown = self.tape.constant(copy.numpy()), self.tape.unknown(copy.shape, "")
+                own = np.where(pattern.mask, known.numbers, unknown.numbers).ravel()
+                storage.numbers = self.tape.record(
+                    "table", shape=own.shape, detail=(storage.source, own)
+                ).numbers
             self.inputs.append(tensor)
         copy = self._copies[id(tensor)]
         return Use(copy, self._storages[id(copy.untyped_storage())][1], flows)
@@ -289,7 +305,7 @@ class Tracer(LightDispatchMode):
         tape.longest = 4096 if kind == VARYING else 32
         if any(x.dtype in _NARROW for x in results) or any(dtype.is_complex for dtype in dtypes):
             reason = "only float32, float64, integers and booleans can be compiled"
-        elif kind == VARYING or max(x.tensor.numel() for x in uses) <= 256 * self.filters * self.particles:
+        elif kind == VARYING or max(x.tensor.numel() for x in uses) <= 256 * self.lanes:
             try:
                 lowered = self._lower(name, args, kwargs, results[0], is_random, torch.float32 in dtypes)
             except TooLong:
