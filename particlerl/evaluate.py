@@ -79,6 +79,13 @@ def play(agent: Agent, stream: Stream, greedy: bool = False) -> Iterator[Moment]
         stream.step((output.policy.greedy() if greedy else output.policy.sample())[0])
 
 
+def opened(agent: Agent | str | Path, best: bool, trust: bool) -> Agent:
+    """The agent itself, or the one in a run folder."""
+    if best and isinstance(agent, Agent):
+        raise UsageError("best chooses a checkpoint of a folder: pass the folder, or load(folder, best=True)")
+    return agent if isinstance(agent, Agent) else load(agent, trust=trust, best=best)
+
+
 def evaluate(
     agent: Agent | str | Path,
     episodes: int = 100,
@@ -108,9 +115,7 @@ def evaluate(
     for name, count in ("--episodes", episodes), ("--num-envs", num_envs):
         if count < 1:
             raise UsageError(f"{name} must be positive, not {count}")
-    if best and isinstance(agent, Agent):
-        raise UsageError("best chooses a checkpoint of a folder: pass the folder, or load(folder, best=True)")
-    agent = agent if isinstance(agent, Agent) else load(agent, trust=trust, best=best)
+    agent = opened(agent, best, trust)
     if trust:
         env, wrapper = env or agent.config.env, agent.config.wrapper if wrapper is None else wrapper
     num_envs = min(episodes, num_envs)

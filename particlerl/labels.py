@@ -8,21 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from particlerl.agents.settings import AgentSettings, Flags, reopen
-from particlerl.config import Task
+from particlerl.config import Task, UsageError
+from particlerl.envs.fingerprint import is_from_python
 from particlerl.envs.make import is_pomdp_file
-from particlerl.run.folder import RunFolder
+from particlerl.run.folder import RunFolder, runs_in
 from particlerl.run.settings import FREE_SETTINGS
 
+Folders = Sequence[str | Path] | str | Path
 Values = dict[str, Any]
 
 _NOT_COMPARED = {"seed", *FREE_SETTINGS}
 
 
-def grouped(folders: Sequence[str | Path]) -> dict[str, list[RunFolder]]:
+def grouped(folders: Folders) -> dict[str, list[RunFolder]]:
     """The runs by label. Those under one differ only in their seed. It imports nothing that they name."""
-    runs = [RunFolder(folder) for folder in folders]
+    runs = runs_in(folders)
     settings = [_settings(run) for run in runs]
     _name_files(runs, settings)
+    _name_functions(settings)
     varying = _varying(settings)
     chosen = [[name for name in _chosen(own) if name in varying] for own in settings]
     drafts = [_label(own, names) for own, names in zip(settings, chosen, strict=True)]
@@ -32,6 +35,14 @@ def grouped(folders: Sequence[str | Path]) -> dict[str, list[RunFolder]]:
         alike = [other for other, label in zip(settings, drafts, strict=True) if label == draft]
         groups.setdefault(_label(own, names + _varying(alike)), []).append(run)
     return groups
+
+
+def renamed(names: list[str], labels: Sequence[str]) -> list[str]:
+    """The caller's `labels` in place of these names, if there are any."""
+    labels = [labels] if isinstance(labels, str) else list(labels)
+    if labels and not (len(labels) == len(set(labels)) == len(names) and all(labels)):
+        raise UsageError(f"--labels must give each of these {len(names)} its own name: {'; '.join(names)}")
+    return labels or names
 
 
 def _settings(run: RunFolder) -> Values:
@@ -47,6 +58,15 @@ def _name_files(runs: list[RunFolder], settings: list[Values]) -> None:
         changed = any(path == other and digest != theirs for _, other, theirs in files)
         shared = os.path.commonpath([os.path.dirname(other) for _, other, _ in files])
         own["env"] = os.path.relpath(path, shared) + (f" ({digest})" if changed else "")
+
+
+def _name_functions(settings: list[Values]) -> None:
+    """Drop a function's digest, unless another function has its name."""
+    words = {own["env"]: own["env"].split() for own in settings if is_from_python(own["env"])}
+    names = {env: parts[1] for env, parts in words.items() if len(parts) == 3}
+    for own in settings:
+        if list(names.values()).count(name := names.get(own["env"], "")) == 1:
+            own["env"] = f"{name}()"
 
 
 def _digest(file: Path | None) -> str:

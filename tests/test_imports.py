@@ -23,7 +23,19 @@ MAY_IMPORT = {
     "adapters": ("ops",),
     "info": ("ops",),
 }
-COMMANDS = ("train", "evaluate", "plot", "flags", "labels", "cli", "starts", "seeds", "table", "export")
+COMMANDS = (
+    "train",
+    "evaluate",
+    "plot",
+    "flags",
+    "labels",
+    "cli",
+    "starts",
+    "seeds",
+    "table",
+    "export",
+    "figures",
+)
 MAY_NOT_IMPORT = {
     "envs": ("nn", "beliefs", "learners", "agents", "run", *COMMANDS),
     "nn": ("beliefs", "learners", "agents", "run", *COMMANDS),

@@ -83,10 +83,13 @@ class Normalizer(RunningMeanStd):
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__(epsilon=0.0, shape=shape)
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
+    @property
+    def std(self) -> np.ndarray:
         # The relative term keeps the rounding error of a constant entry from passing for a signal.
-        std = np.sqrt(self.var) + 1e-12 * np.abs(self.mean) + 1e-100
-        return np.minimum(np.maximum((values - self.mean) / std, -self.LIMIT), self.LIMIT)
+        return np.sqrt(self.var) + 1e-12 * np.abs(self.mean) + 1e-100
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum((values - self.mean) / self.std, -self.LIMIT), self.LIMIT)
 
     def update(self, x: np.ndarray) -> None:
         mean = x.sum(0) / len(x)  # on a small batch, `mean` and `var` take three times as long
