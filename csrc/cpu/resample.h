@@ -47,7 +47,9 @@ class Resampler {
 // The ancestors of a row that is not resampled.
 PRL_INLINE void write_identity(Index count, Index num_samples, Index* ancestors, int threads) {
   for_ranges(num_samples, 1, threads, [=](Index begin, Index end) {
-    for (Index j = begin; j < end; ++j) ancestors[j] = identity_ancestor(j, count);
+    for_vectors<Index>(end - begin, [=](Index j, auto lanes) PRL_BODY {
+      store(ancestors + begin + j, min(iota<Index>() + (begin + j), splat(count - 1)), lanes);
+    });
   });
 }
 

@@ -58,5 +58,7 @@ def test_a_few_iterations_of_the_default_agent(gpu, tmp_path):
     assert len(expected) == 3
     for line, wanted in zip(actual, expected, strict=True):
         learned = {key: value for key, value in wanted.items() if "second" not in key}
+        # The KL term is a small difference of the bound's other terms, and so has their rounding.
+        assert line["bound_kl"] == pytest.approx(learned.pop("bound_kl"), abs=2e-4 * abs(wanted["bound"]))
         assert {"bound", "ess", "value_loss"} <= learned.keys()
         assert {key: line[key] for key in learned} == pytest.approx(learned, rel=2e-3, abs=1e-4)
