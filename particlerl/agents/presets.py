@@ -156,6 +156,20 @@ _Q_PAPER: Layer = {
 _Q_PAPER_PIXELS: Layer = {"td_loss": "huber"}  # it goes with clipped rewards, and would ruin Tiger
 _DQN_SIZES: Layer = {"frames": 4, "head_size": 512}
 _DRQN_SIZES: Layer = {"hidden_size": 512, "action_layer_size": 512, "window": 10}
+# The light networks, which replay each frame about eight times.
+_LIGHT_DRQN: Layer = {
+    "threads": 1,
+    "foreground": True,
+    "hidden_size": 128,
+    "head_size": 128,
+    "num_envs": 32,
+    "updates": 4,
+    "batch_size": 16,
+    "window": 16,
+    "target_period": 2000,
+    "optimizer": "muon",
+    "learning_rate": 1e-3,
+}
 
 FEEDFORWARD_Q = Family(
     base={**_Q, "num_envs": 32, "updates": 8, "batch_size": 128, "target_period": 500},
@@ -179,9 +193,9 @@ RECURRENT_Q = Family(
         # One-step targets overestimate along a corridor, and miss a cue 11 steps back.
         "td_lambda": 0.85,
     },
-    pixels=_Q_PIXELS | _DRQN_SIZES,
+    pixels=_Q_PIXELS | _LIGHT_DRQN,
     paper=_Q_PAPER | _DRQN_SIZES,
-    paper_pixels=_Q_PAPER_PIXELS,
+    paper_pixels=_Q_PAPER_PIXELS | {"foreground": False, "head_size": 0},
     wide=_REPLAY_WIDE,
 )
 
