@@ -57,7 +57,8 @@ def finished(figure: Figure, **look: Unpack[Look]) -> Figure:
 
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
     room = max(10, int(LEGEND_CHARACTERS * (figure.get_figwidth() - 0.5)))
-    columns = max(1, room // (max(map(len, lines)) + 8))
+    widths = [len(label) + 6 for label in lines]  # with the sample of its line
+    columns = len(lines) if sum(widths) <= room else max(1, room // (max(widths) + 2))
     blanks = ["-"] * len(lines)  # a label that begins with an underscore would be left out
     legend = figure.legend(lines.values(), blanks, loc="outside lower center", ncols=columns, frameon=False)
     for text, label in zip(legend.get_texts(), lines, strict=True):

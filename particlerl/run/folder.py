@@ -192,10 +192,18 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole line. A live or killed run may end in half a line, and a power cut leave NUL bytes."""
         try:
-            lines = self.metrics_file.read_text(encoding="utf-8-sig").split("\n")[:-1]
-            return [json.loads(line) for line in lines if line.strip() and "\0" not in line]
+            texts = self.metrics_file.read_text(encoding="utf-8-sig").split("\n")
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read {self.metrics_file}: {error}") from error
+        lines = []
+        for number, text in enumerate(texts, 1):
+            half = number == len(texts) and text.startswith("{") and "}" not in text
+            if text.strip() and "\0" not in text and not half:
+                try:
+                    lines.append(_decode(text))
+                except ValueError as error:
+                    raise UsageError(f"cannot read {self.metrics_file}, line {number}: {error}") from error
+        return lines
 
     @contextmanager
     def metrics_writer(self, step: int) -> Iterator[Callable[[dict[str, float]], None]]:
@@ -247,6 +255,15 @@ def runs_in(folders: Iterable[str | Path] | str | Path) -> list[RunFolder]:
 
 def _encode(line: dict[str, float]) -> bytes:
     return json.dumps(line).encode() + b"\n"
+
+
+def _decode(text: str) -> dict[str, float]:
+    if not isinstance(line := json.loads(text), dict) or "step" not in line:
+        raise ValueError('it must be a JSON object with a "step"')
+    for name, value in line.items():
+        if not isinstance(value, int | float):
+            raise ValueError(f"{name} must be a number, not {value!r}")
+    return line
 
 
 def _load(file: IO[bytes]) -> Any:

@@ -29,7 +29,7 @@ _SWITCHES = (
 
 def version(saved: Any, file: Path) -> int:
     if not isinstance(saved, dict) or not isinstance(saved.get("format"), int):
-        raise UsageError(f"{file} was not written by particlerl")
+        raise UsageError(f'{file} was not written by particlerl: it has no integer as its "format"')
     if saved["format"] > FORMAT:
         raise UsageError(
             f"{file} has format {saved['format']}, and this version reads up to {FORMAT}: upgrade"

@@ -114,6 +114,21 @@ def test_a_run_resumes_after_a_power_cut(tail, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("end", ["", "\r\n", "\r", "\n\n  \n", '\n{"step": 3, "los'])
+def test_metrics_that_an_editor_has_saved_lose_no_line(end, tmp_path):
+    (run := RunFolder(tmp_path)).metrics_file.write_bytes(
+        f'\ufeff{{"step": 1}}\r\n{{"step": 2}}{end}'.encode()
+    )
+    assert run.read_metrics() == [{"step": 1}, {"step": 2}]
+
+
+@pytest.mark.parametrize("line", ['[{"step": 2}]', '{"step": "2"}', '{"loss": 2}', '{"step": 2,}', "```"])
+def test_a_line_that_holds_no_metrics_is_named(line, tmp_path):
+    (run := RunFolder(tmp_path)).metrics_file.write_text(f'{{"step": 1}}\n{line}')
+    with pytest.raises(UsageError, match=r"metrics\.jsonl, line 2"):
+        run.read_metrics()
+
+
 @pytest.mark.parametrize("rollouts", [1, 3])
 def test_every_overlapped_rollout_is_learned_from(rollouts, tmp_path, monkeypatch):
     updates, real = [], ActorCriticLearner.update

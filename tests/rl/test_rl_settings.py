@@ -111,7 +111,7 @@ def test_a_flag_that_depends_on_another_or_on_the_task_is_refused_just_when_it_d
     agent, env, settings
 ):
     trial = Trial(agent, env, **settings)
-    names = [name for name in trial.flags.table if trial.flags.needs(name)]
+    names = [name for name in trial.flags.table if trial.flags.needs(name) and name not in ELSEWHERE]
     values = {name: changed(trial.flags.table[name], getattr(trial.config, name))[0] for name in names}
     verdicts = {name: verdict for name, value in values.items() if (verdict := trial.verdict(name, value))}
     assert (False, False) in verdicts.values()
