@@ -29,9 +29,9 @@ from particlerl.smc.watch import Watch
 # Below this many particles, looking at each of a simulator's calls costs more than the kernels save.
 _MANY = 2048
 _LOST = (
-    "a parameter acts through a draw that is not reparameterised, a comparison or a rounding, where no "
-    "gradient can follow. Return the Distribution or use rsample; or detach the tensor if it is not to be "
-    "learned there. smc.if2 and smc.pmmh need no gradient"
+    "a parameter acts through a draw that is not reparameterised, or a jump such as a comparison, a rounding "
+    "or a remainder, where no gradient can follow. Return the Distribution or use rsample; or detach the "
+    "tensor if it is not to be learned there. smc.if2 and smc.pmmh need no gradient"
 )
 _BOUND = (
     "a bound of the support moves with a parameter, which no particle's gradient sees. Use a density that "
@@ -316,7 +316,7 @@ class Rules:
         self.smooth &= type(factor_of(guide)) is Normal
         # A draw that rounding has put outside the guide's own support counts as dead.
         log_ratio = (log_p - (log_q if along_path else log_q.detach())).where(log_q != -math.inf, -math.inf)
-        if type(factor_of(prior)) is not Normal and not self.traced:
+        if type(factor_of(prior)) is not Normal:
             outside = log_p == -math.inf
             if not surely_none(outside):  # the model is never shown a state that it rules out
                 x = select(outside, feasible(prior, x).to(x.dtype), x)

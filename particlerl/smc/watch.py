@@ -14,8 +14,11 @@ _KERNELS: dict[Any, Any] = {torch.binomial: binomial, torch.poisson: poisson, st
 _DRAWS = frozenset({"normal", "bernoulli", "poisson", "binomial", "multinomial"})
 _NOISES = frozenset({"uniform", "exponential", "cauchy", "geometric", "log_normal", "sample_dirichlet"})
 _STEPS = frozenset(
-    {"floor", "ceil", "round", "trunc", "sign", "sgn", "floor_divide", "floordiv", "heaviside"}
+    {"floor", "ceil", "round", "trunc", "fix", "floor_divide", "floordiv", "ifloordiv", "rfloordiv"}
+    | {"remainder", "mod", "imod", "rmod", "fmod", "frac"}
+    | {"sign", "sgn", "copysign", "heaviside", "threshold", "hardshrink"}
 )
+_RANKINGS = frozenset({"max", "min", "median", "sort", "topk", "kthvalue"})
 _IGNORED = frozenset({"get", "isnan", "isinf", "isfinite", "broadcast_tensors", "requires_grad"})
 
 
@@ -44,8 +47,13 @@ class Watch(TorchFunctionMode):
         else:
             result = func(*args, **kwargs or {})
         # Tangents are off inside an `autograd.Function`, which answers for its own gradient.
-        if self.gradients and tangents_enabled():  # noqa: SIM102
-            if name not in _IGNORED and (isinstance(result, Tensor) or name == "setitem"):
+        if self.gradients and tangents_enabled():
+            if kwargs and kwargs.get("rounding_mode"):
+                name = "round"
+            if name in _RANKINGS and isinstance(result, tuple):  # only the indices jump
+                if self.jumps and result[0].requires_grad:
+                    self._comparisons[id(result[1])] = result[1], [result[0]]
+            elif name not in _IGNORED and (isinstance(result, Tensor) or name == "setitem"):
                 self._inspect(name, (*args, *kwargs.values()) if kwargs else args, result)
         return result
 
@@ -69,7 +77,7 @@ class Watch(TorchFunctionMode):
         operands = [x for x in flat if isinstance(x, Tensor)]
         learned, compared = [x for x in operands if x.requires_grad], self._compared(operands)
         if result is not None and result.dtype is torch.bool and name != "bernoulli":
-            if self.jumps and (learned or compared) and not _caller().startswith("particlerl."):
+            if self.jumps and (compared or (learned and not _caller().startswith("particlerl."))):
                 self._comparisons[id(result)] = result, learned + compared
             return
         self.lost += compared

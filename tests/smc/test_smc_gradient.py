@@ -282,6 +282,11 @@ UNREACHABLE = {
     "kernel": {"transition": lambda a, t, x: x + prl.poisson(a.expand_as(x))},
     "coin": {"transition": lambda a, t, x: x + (torch.rand_like(x) < a)},
     "rounding": {"transition": lambda a, t, x: (a * x).round()},
+    "remainder": {"transition": lambda a, t, x: (a * x + torch.randn_like(x)) % 2},
+    "floor division": {"transition": lambda a, t, x: torch.div(a * x, 1, rounding_mode="floor")},
+    "copied sign": {"transition": lambda a, t, x: x.copysign(a + x)},
+    "index of the largest": {"transition": lambda a, t, x: 1.0 * torch.stack([a + x, -x]).max(0).indices},
+    "bound in a potential": {"weigh": lambda a, t, x: smc.log_prob(td.Exponential(1.0), 1 - a * x)},
     "hidden switch": {"transition": lambda a, t, x: td.Normal(x + td.Bernoulli(a.expand_as(x)).sample(), 1)},
     "late": {"transition": lambda a, t, x: td.Normal(a * x, 1) if t < 3 else td.Normal(a * x, 1).sample()},
     "threshold": {"observation": lambda a, t, x: td.Normal(torch.where(x > a, 1.0, 0.0), 1)},
@@ -294,12 +299,34 @@ UNREACHABLE = {
 def test_a_parameter_that_no_gradient_reaches_is_an_error(name):
     a, other = torch.tensor(0.9, requires_grad=True), torch.tensor(0.0, requires_grad=True)
     ((method, function),) = UNREACHABLE[name].items()
-    model = make(**{method: lambda t, x: function(a, t, x)})
+    model = make(**{method: lambda t, x, *y: function(a, t, x)})
     value = smc.ParticleFilter(model, 200).run(Y[:4]).log_likelihood + other
     assert value.isfinite()
     assert torch.autograd.grad(value, other, retain_graph=True) == (1,)
     with pytest.raises(ValueError, match=rf"model\.{method} at step \d"):
         value.backward()
+
+
+def test_a_maximum_and_a_wrapped_angle_are_no_jumps():
+    def build(a, wrap):
+        def transition(t, x):
+            angle = torch.stack([a * x, -x]).max(0).values + torch.randn_like(x)
+            return angle - wrap * 2 * math.pi * (angle.detach() / (2 * math.pi)).round()
+
+        return make(transition=transition, observation=lambda t, x: td.Normal(x.sin(), 0.5))
+
+    plain, wrapped = (estimates(lambda a, w=w: build(a, w), [3.0, 1.0])[1] for w in (0, 1))
+    assert_mean(plain - wrapped, 0)
+
+
+def test_a_compiled_proposal_may_leave_the_support():
+    model = make(
+        lambda: td.Gamma(2.0, 2.0),
+        observation=lambda t, x: td.Normal(x.log(), 0.5),
+        initial_proposal=lambda y: td.Normal(1.0, 1.0),
+    )
+    run = smc.ParticleFilter(model, 100_000, compile=True).run(torch.tensor([0.2]))
+    assert run.log_likelihood.item() == pytest.approx(-0.869, abs=0.015)
 
 
 def test_a_parameter_that_only_acts_late_is_watched_too():
