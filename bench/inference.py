@@ -1,11 +1,13 @@
 """The inference methods beside the same algorithms in numba, JAX, `particles` and BlackJAX, on one thread.
 
-Ours are timed as a user calls them, with tracing, the search for a start and the warm-up. The peers are
-compiled beforehand, and their chains start in the posterior with a tuned proposal. Run it with `taskset -c
-0`, since JAX has no setting for its threads. Times are CPU time.
+No time includes compiling: the peers are compiled beforehand, and the time of a call of ours that does next
+to nothing is shown apart as its set-up. Effective samples a second are of our whole call, with the set-up and
+the warm-up, while the peers' chains start in the posterior with a tuned random walk. Times are CPU time. Run
+it with `taskset -c 0`, since JAX has no setting for its threads.
 """
 
 import argparse
+import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -25,6 +27,12 @@ from torch.nn.functional import logsigmoid
 from particlerl import smc
 
 BLACKJAX = ("walk", 10, 2000), ("independent", 2, 2000), ("independent", -8, 2000)
+PARTICLES = {
+    ("pmmh", "nile"): [100],
+    ("pmmh", "volatility"): [100],
+    ("gibbs", "nile"): [32, 512],
+    ("gibbs", "volatility"): [32],
+}
 QUIET = {"seed": 0, "progress": False}
 
 
@@ -96,93 +104,116 @@ def timed(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any
     return function(*args, **options), time.process_time() - begin
 
 
-def summary(name: str, draws: np.ndarray, seconds: float) -> str:
-    ess = min(float(arviz.ess(draws[..., index])) for index in range(draws.shape[-1]))
-    mean = draws.mean((0, 1)).round(2)
-    return f"{name}: {ess / seconds:.0f} effective samples a second, of {ess:.0f}; mean {mean}"
+def set_up(function: Callable[..., Any], *args: Any, **options: Any) -> float:
+    return min(timed(function, *args, **options, **QUIET)[1] for _ in range(3))
 
 
-def chains(case: Case, method: str) -> None:
+def effective(draws: np.ndarray) -> float:
+    return min(float(arviz.ess(draws[..., index])) for index in range(draws.shape[-1]))
+
+
+def chains(case: Case, method: str, count: int, seeds: int) -> None:
     """A draw of one chain is the same work everywhere, so its time is what is compared."""
-    rng, count, length = np.random.default_rng(0), 100 if method == "pmmh" else 32, 2000 * 100 // len(case.y)
+    rng, length = np.random.default_rng(0), 2000 if len(case.y) * count <= 10_000 else 500
     ours, peer = (smc.pmmh, case.numba.pmmh) if method == "pmmh" else (smc.particle_gibbs, case.numba.gibbs)
-    result, seconds = timed(ours, *case.arguments, count, 2000, 4, num_warmup=500, **QUIET)
-    draws = case.points(result.samples)
-    times, notes = {"ours": seconds / 10_000}, [summary("ours", draws, seconds)]
+    fixed = set_up(ours, *case.arguments, count, 1, num_warmup=0)
+
+    def run_ours(seed: int) -> np.ndarray:
+        return case.points(ours(*case.arguments, count, length, seed=seed, progress=False).samples)
+
+    draws = run_ours(seeds)
     flat, starts = draws.reshape(-1, draws.shape[-1]), draws[:, -1].copy()
     root = np.linalg.cholesky(np.cov(flat.T) * 2.38**2 / flat.shape[-1])
     if method == "gibbs":  # the spread given a path, which is about that of one sweep's change
         root = np.linalg.cholesky(np.cov(np.diff(draws[0], axis=0).T))
     peer(starts[0], root, case.y, count, 2, rng)
-    runs = {"numba": lambda: np.stack([peer(u, root, case.y, count, length, rng) for u in starts])}
+    runs = {
+        "ours": run_ours,
+        "numba": lambda seed: np.stack([peer(u, root, case.y, count, length, rng) for u in starts]),
+    }
     if method == "pmmh":
-        jitted = peers.jax_pmmh(*case.gaussian, case.y, count, length // 4)
-        runs["JAX"] = lambda: jitted(starts, root, 0)
-        runs["JAX"]()
-    for name, run in runs.items():
-        found, seconds = timed(run)
-        times[name] = seconds / found[..., 0].size
-        notes.append(summary(name, found, seconds))
+        runs["JAX"] = functools.partial(peers.jax_pmmh(*case.gaussian, case.y, count, length), starts, root)
+        runs["JAX"](0)
+    found = [{name: timed(run, seed) for name, run in runs.items()} for seed in range(seeds)]
+    times, notes = {}, [f"set-up {fixed:.2f} s"]
+    for name in runs:
+        seconds = np.median([each[name][1] for each in found])
+        times[name] = (seconds - fixed) / (4 * (length + 500)) if name == "ours" else seconds / (4 * length)
+        rates = [round(effective(each[name][0]) / each[name][1]) for each in found]
+        notes.append(f"{name}: {rates} effective samples a second; mean {found[0][name][0].mean((0, 1))}")
     given = (starts[0], root) if method == "pmmh" else (starts[0],)
     slow = getattr(case.particles, method)
     slow(*given, count, 2)
     times["particles"] = timed(slow, *given, count, length // 25)[1] / (length // 25)
-    case.report(method, "µs a draw", {name: 1e6 * each for name, each in times.items()}, *notes)
+    case.report(f"{method}, K = {count}", "µs a draw", {k: 1e6 * each for k, each in times.items()}, *notes)
 
 
-def if2(case: Case) -> None:
-    rng, length = np.random.default_rng(0), 100 if case.name == "nile" else 20
-    fit, seconds = timed(smc.if2, *case.arguments, 1000, length, 4, **QUIET)
+def if2(case: Case, seeds: int) -> None:
+    rng, length = np.random.default_rng(0), 100 if case.name == "nile" else 25
+    fixed = set_up(smc.if2, *case.arguments, 1000, 1)
     case.numba.if2(case.gaussian[1], case.y, 10, 2, rng)
-    ends, peer = timed(
-        lambda: [case.numba.if2(case.gaussian[1], case.y, 1000, length, rng) for _ in range(4)]
-    )
-    note = f"ours ends at {case.points(fit.estimate).round(2)}, numba at {np.mean(ends, 0).round(2)}"
-    case.report("if2", "seconds", {"ours": seconds, "numba": peer}, note)
+    times = []
+    for seed in range(seeds):  # the set-up has one pass of its own
+        fit, seconds = timed(smc.if2, *case.arguments, 1000, length + 1, seed=seed, progress=False)
+        ends, peer = timed(
+            lambda: [case.numba.if2(case.gaussian[1], case.y, 1000, length, rng) for _ in range(4)]
+        )
+        times.append((seconds - fixed, peer))
+    note = f"set-up {fixed:.2f} s; ours ends at {case.points(fit.estimate)}, numba at {np.mean(ends, 0)}"
+    passes = dict(zip(("ours", "numba"), 1e3 * np.median(times, 0) / (4 * length), strict=True))
+    case.report("if2, K = 1000", "ms a pass", passes, note)
 
 
-def smc2(case: Case) -> None:
-    rng, size, seeds = np.random.default_rng(0), 1000 if case.name == "nile" else 250, 5
+def smc2(case: Case, seeds: int) -> None:
+    rng, size = np.random.default_rng(0), 1000 if case.name == "nile" else 250
+    fixed = set_up(smc.smc2, *case.arguments[:2], case.arguments[2][:2], 100, size)
     case.numba.smc2(case.y[:5], 100, 100, rng)
     runs = {
-        "ours": lambda seed: smc.smc2(
-            *case.arguments, 100, size, seed=seed, progress=False
-        ).log_evidence.item(),
+        "ours": lambda seed: float(
+            smc.smc2(*case.arguments, 100, size, seed=seed, progress=False).log_evidence
+        ),
         "numba": lambda seed: case.numba.smc2(case.y, 100, size, rng),
     }
-    found = {name: np.array([timed(run, seed) for seed in range(seeds)]) for name, run in runs.items()}
-    times = {name: each[:, 1].mean() for name, each in found.items()}
-    if case.name == "nile":  # a twentieth of the draws, since its time is in proportion to them
-        times["particles"] = 20 * timed(case.particles.smc2, 100, size // 20)[1]
+    table = np.array([[timed(run, seed) for run in runs.values()] for seed in range(seeds)])
+    found = dict(zip(runs, table.swapaxes(0, 1), strict=True))
+    times = {name: np.median(each[:, 1]) - fixed * (name == "ours") for name, each in found.items()}
+    share = 20 if case.name == "nile" else 10  # of the draws, since its time is in proportion to them
+    times["particles"] = share * timed(case.particles.smc2, 100, size // share)[1]
     notes = [f"{k}: log evidence {x[:, 0].mean():.2f} ± {x[:, 0].std(ddof=1):.2f}" for k, x in found.items()]
-    case.report("smc2", "seconds", times, *notes)
+    case.report(f"smc2, K = 100, {size} draws", "seconds", times, f"set-up {fixed:.2f} s", *notes)
 
 
 def temper(seeds: int, formula: str) -> None:
-    """The time to the same error is the time of a run, times its mean squared error."""
+    """The time to the same error is the time of a run, times its mean squared error.
+
+    The effective sample size is the posterior's variance over that of its estimated mean between seeds.
+    """
     signed, std = torch.from_numpy(datasets.Pima().data).float(), torch.tensor([20.0] + [5.0] * 8)
 
     def log_likelihood(w: Tensor) -> Tensor:
         z = w @ signed.T
         return (logsigmoid(z) if formula == "logsigmoid" else z.sigmoid().log()).sum(-1)
 
-    def ours(seed: int) -> float:
-        return smc.temper(
-            log_likelihood, {"w": Normal(0, std)}, seed=seed, progress=False
-        ).log_evidence.item()
+    def ours(seed: int) -> tuple[float, np.ndarray]:
+        result = smc.temper(log_likelihood, {"w": Normal(0, std)}, seed=seed, progress=False)
+        return result.log_evidence.item(), result.mean()["w"].numpy()
 
+    variance = smc.temper(log_likelihood, {"w": Normal(0, std)}, **QUIET).std()["w"].numpy() ** 2
     runs = {"ours": ours}
     for kind, moves, count in BLACKJAX:
         name = f"BlackJAX, {kind}, {f'{moves} moves' if moves > 0 else f'waste-free of {-moves}'}, {count}"
         runs[name] = peers.blackjax_temper(signed.numpy(), std.numpy(), formula, count, kind, moves)
     for name, run in runs.items():
         run(0)
-        found = np.array([timed(run, seed) for seed in range(seeds // (5 if "walk" in name else 1))])
-        errors, seconds = found[:, 0] + 392.8684, found[:, 1].mean()
-        square = np.mean(errors**2)
+        results, times = zip(
+            *[timed(run, seed) for seed in range(seeds // (4 if "walk" in name else 1))], strict=True
+        )
+        evidences, means = map(np.array, zip(*results, strict=True))
+        square, seconds = np.mean((evidences + 392.8684) ** 2), np.mean(times)
+        ess = 1 / np.mean(means.var(0, ddof=1) / variance)
         print(
-            f"temper, {formula}, {name}: {seconds:.3f} s, bias {errors.mean():.2f}, "
-            f"rms error {square**0.5:.3f}, {seconds * square / 0.01:.2f} s to an error of 0.1",
+            f"temper, {formula}, {name}: {seconds:.3f} s, rms error of the log evidence {square**0.5:.3f}, "
+            f"{seconds * square / 0.01:.2g} s to an error of 0.1, {ess / seconds:.0f} effective samples/s",
             flush=True,
         )
 
@@ -191,17 +222,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="+", choices=["pmmh", "gibbs", "if2", "smc2", "temper"])
     parser.add_argument("--models", nargs="+", default=["nile", "volatility"], choices=["nile", "volatility"])
-    parser.add_argument("--seeds", type=int, default=40, help="for temper")
+    parser.add_argument("--seeds", type=int, default=3, help="temper takes ten times as many")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    np.set_printoptions(precision=2)
     warnings.simplefilter("ignore", smc.InferenceWarning)
     if "temper" in arguments.methods:
         for formula in "logsigmoid", "log(sigmoid)":
-            temper(arguments.seeds, formula)
+            temper(10 * arguments.seeds, formula)
     for case in map(Case, arguments.models) if arguments.methods != ["temper"] else ():
-        smc.pmmh(*case.arguments, num_samples=1, num_warmup=0, **QUIET)  # torch's own first-time imports
         for method in arguments.methods:
-            if method in ("pmmh", "gibbs"):
-                chains(case, method)
-            elif method != "temper":
-                {"if2": if2, "smc2": smc2}[method](case)
+            for count in PARTICLES.get((method, case.name), ()):
+                chains(case, method, count, arguments.seeds)
+            if method in ("if2", "smc2"):
+                {"if2": if2, "smc2": smc2}[method](case, arguments.seeds)

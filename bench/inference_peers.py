@@ -308,10 +308,10 @@ def in_particles(name: str, mean: np.ndarray, std: np.ndarray, y: np.ndarray) ->
 
 def blackjax_temper(
     signed: Any, std: Any, formula: str, count: int, kind: str, moves: int
-) -> Callable[[int], float]:
-    """seed -> the log evidence of a logistic regression, with proposals fitted to the particles.
+) -> Callable[[int], tuple[float, np.ndarray]]:
+    """seed -> the log evidence and the posterior mean of a logistic regression.
 
-    Negative `moves` are the length of waste-free chains.
+    Proposals are fitted to the particles. Negative `moves` are the length of waste-free chains.
     """
     import blackjax
     import jax
@@ -358,12 +358,12 @@ def blackjax_temper(
         state, info = algorithm.step(jax.random.fold_in(key, 1), state)
         return state, info.log_likelihood_increment
 
-    def run(seed: int) -> float:
+    def run(seed: int) -> tuple[float, np.ndarray]:
         key, evidence = jax.random.key(seed), 0.0
         state = blackjax.adaptive_tempered_smc.init(std * jax.random.normal(key, (count, len(std))))
         while state[2] < 1:
             state, gain = stage(key := jax.random.fold_in(key, 0), state)
             evidence += float(gain)
-        return evidence
+        return evidence, np.asarray(state.weights) @ np.asarray(state.particles)
 
     return run

@@ -1,4 +1,6 @@
-"""Steers a language model to write without the letter e. It needs `transformers`, and downloads DistilGPT2.
+"""Steers a language model to write without the letter e.
+
+It is written for `transformers` 5.27, and downloads Hugging Face's DistilGPT2.
 
 Masking the forbidden tokens is greedy: it walks into sentences that can only go on with an e. Here each
 particle is masked too, but is then weighed by the probability that it had to give up. Resampling drops those
@@ -33,10 +35,10 @@ class Lipogram:
         return {"text": torch.tensor(tokenizer.encode(PROMPT)), "cache": None, "allowed": 0.0}
 
     def transition(self, t: int, x: dict[str, Any]) -> dict[str, Any]:
-        out = network(x["text"][:, -1:] if t else x["text"], past_key_values=x["cache"], logits_to_keep=1)
+        out = network(x["text"][:, -1:] if t else x["text"], cache=x["cache"], logits_to_keep=1)
         log_p = out.logits[:, -1].log_softmax(-1).masked_fill(forbidden, -torch.inf)
         text = torch.cat([x["text"], torch.multinomial(log_p.softmax(-1), 1)], -1)
-        return {"text": text, "cache": out.past_key_values, "allowed": log_p.logsumexp(-1)}
+        return {"text": text, "cache": out.cache, "allowed": log_p.logsumexp(-1)}
 
     def weigh(self, t: int, x: dict[str, Any], y: None) -> Tensor:
         return x["allowed"]

@@ -1,11 +1,11 @@
-"""The volatility of Google's shares from 2004 to 2008. The prices come with Matplotlib."""
+"""The volatility of Google's shares from 2004 to 2008. The prices are Matplotlib's sample data."""
 
 from dataclasses import dataclass
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from matplotlib import cbook
+from matplotlib import cbook, dates
 from torch import Tensor
 from torch.distributions import Beta, HalfNormal, Normal, StudentT
 
@@ -34,7 +34,7 @@ class Volatility:
 
 
 prior = {"mean": Normal(0.0, 1.0), "persistence": Beta(20.0, 1.5), "std": HalfNormal(0.5)}
-posterior = smc.pmmh(Volatility, prior, returns, seed=0)
+posterior = smc.pmmh(Volatility, prior, returns, num_samples=500, seed=0)
 print(posterior)
 
 scales = posterior.paths(200, seed=1).states.exp()
@@ -45,6 +45,7 @@ days = prices["date"][1:]
 axes.plot(days, returns.abs(), ".", color="0.6", markersize=2, label="size of the return")
 axes.plot(days, middle, label="scale: median, 90% band")
 axes.fill_between(days, low, high, alpha=0.3)
+axes.xaxis.set_major_locator(dates.YearLocator())
 axes.set(ylabel="% a day", ylim=(0, 9))
-axes.legend(loc="upper center")
+figure.legend(loc="outside upper center", ncols=2, frameon=False)
 figure.savefig("volatility.png")

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class Early(Bootstrap):
 def kalman(y, a, q, r, mean=0.0, variance=1.0):
     """The log-likelihood after each observation, and the mean of the last state."""
     totals = [0 * (a + q + r)]
+    variance = variance + totals[0]
     for t, value in enumerate(y.tolist()):
         mean, variance = (a * mean, a**2 * variance + q**2) if t else (mean, variance)
         spread, error = variance + r**2, 0 if math.isnan(value) else value - mean
@@ -113,6 +115,33 @@ def test_the_warm_up_finds_scales_that_differ_by_orders_of_magnitude():
     covariance = (inputs.T @ inputs + torch.eye(5) / 100).inverse()
     assert ((result.mean()["w"] - covariance @ inputs.T @ y).abs() < 0.3 * covariance.diag().sqrt()).all()
     assert_close(result.std()["w"], covariance.diag().sqrt(), rtol=0.2, atol=0)
+
+
+@no_warning
+def test_a_vague_prior_needs_no_start():
+    prior = {"a": td.Normal(0.0, 100.0), "precision": td.Gamma(0.001, 0.001)}
+    y = torch.cat([Y, -Y, Y])
+    result = smc.pmmh(lambda a, precision: Bootstrap(a, precision**-0.5), prior, y, **QUIET)
+    a, logs = torch.cartesian_prod(torch.linspace(-1.5, 1.5, 100), torch.linspace(-3, 10, 200)).double().T
+    heights = kalman(y, a, (-logs / 2).exp(), 0.6)[0][-1] + prior["precision"].log_prob(logs.exp()) + logs
+    assert abs(result.mean()["a"] - heights.softmax(0) @ a) < 0.03
+    assert abs(result.samples["precision"].log().mean() - heights.softmax(0) @ logs) < 0.06
+
+
+@pytest.mark.parametrize(("method", "num_samples"), [(smc.pmmh, 400), (smc.smc2, 300)])
+@no_warning
+def test_a_sharp_observation_gets_more_particles(method, num_samples):
+    y, a = torch.cat([Y, -Y]) / 2, torch.linspace(-0.995, 0.995, 200)
+    result = method(lambda a: Bootstrap(a, r=0.015), {"a": PRIOR["a"]}, y, None, num_samples, **QUIET)
+    assert 200 <= result.num_particles <= 3000
+    assert abs(result.mean()["a"] - kalman(y, a, 0.7, 0.015)[0][-1].softmax(0) @ a) < 0.08
+
+
+@no_warning
+def test_a_likelihood_may_be_nan_outside_the_prior():
+    stretched = td.TransformedDistribution(td.Beta(2.0, 2.0), td.AffineTransform(0.5, 0.5))
+    result = smc.pmmh(lambda a: Bootstrap(a, (1 - a * a).sqrt()), {"a": stretched}, SHORT, **QUIET)
+    assert 0.5 < result.samples["a"].min() < result.samples["a"].max() < 1
 
 
 @no_warning
@@ -238,7 +267,7 @@ def test_warnings_say_what_to_change():
         smc.pmmh(
             functools.partial(Level, r=20.0), {"q": NILE_PRIOR["q"]}, NILE, 10, 100, num_warmup=100, **QUIET
         )
-    assert "Raise num_particles to about" in str(caught[0].message)
+    assert re.search(r"Raise num_particles to \d00 or more", str(caught[0].message))
     with pytest.warns(smc.InferenceWarning, match="disagree: R-hat is .* for s"):
         mirrored = lambda s: Level(q=40.0, r=s.abs())  # noqa: E731
         smc.pmmh(mirrored, {"s": td.Normal(0.0, 200.0)}, NILE, 100, 100, 2, start={"s": [-120, 120]}, **QUIET)
@@ -277,8 +306,8 @@ def test_a_seed_repeats_a_run_and_results_convert(capsys):
     first, second = (smc.pmmh(Bootstrap, PRIOR, SHORT, seed=3) for _ in range(2))
     assert first.samples["a"].equal(second.samples["a"]) and torch.get_rng_state().equal(before)
     assert "pmmh: 100%" in capsys.readouterr().err
-    assert arviz.ess(first.to_arviz())["a"] > 400
-    assert ((first.acceptance_rate > 0.15) & (first.acceptance_rate < 0.5)).all()
+    assert arviz.ess(first.to_arviz())["a"] > 2000  # a random walk alone gives about 800
+    assert ((first.acceptance_rate > 0.5) & (first.acceptance_rate < 0.9)).all()
     weighted = smc.smc2(Bootstrap, PRIOR, SHORT, **QUIET)
     assert float(weighted.to_arviz().posterior["r"].mean()) == pytest.approx(
         weighted.mean()["r"].item(), abs=0.02
@@ -315,6 +344,10 @@ class Impossible(Bootstrap):
         ),
         ("without dropping", lambda: smc.particle_gibbs(lambda a, r: Bootstrap(a[:, :1], r=r), PRIOR, SHORT)),
         ("how it uses a", lambda: smc.if2(lambda a, r: Bootstrap(a[:, :1], r=r), PRIOR, SHORT)),
+        ("mixes the parameters", lambda: smc.pmmh(lambda a, r: Bootstrap(a.mean(), r=r), PRIOR, SHORT)),
+        ("mixes the parameters", lambda: smc.smc2(lambda a, r: Bootstrap(a, r=r[0, 0]), PRIOR, SHORT)),
+        ("cannot follow", lambda: smc.smc2(Bootstrap, PRIOR, SHORT[:1], **QUIET).update(SHORT[:, None])),
+        ("must come from", lambda: smc.if2(Bootstrap, {"r": 1}, SHORT, constraints={"r": "positive"})),
         ("constraints names 'b'", lambda: smc.if2(Bootstrap, {"a": 0.5}, SHORT, constraints={"b": None})),
     ],
 )

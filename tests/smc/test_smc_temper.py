@@ -48,6 +48,20 @@ def test_constrained_parameters_have_their_conjugate_posteriors():
     )
 
 
+@pytest.mark.parametrize(
+    "prior",
+    [
+        td.VonMises(2.0, 1.0),
+        td.MixtureSameFamily(td.Categorical(torch.ones(2)), td.Gamma(torch.tensor([2.0, 9.0]), 1.0)),
+        td.MixtureSameFamily(td.Categorical(torch.ones(2)), td.Uniform(0.0, torch.tensor([1.0, 3.0]))),
+    ],
+)
+def test_a_flat_likelihood_gives_the_prior_back(prior):
+    result, draws = temper(lambda x: 0 * x, {"x": prior}), prior.sample((50_000,))
+    assert result.log_evidence.item() == pytest.approx(0, abs=0.05)
+    assert abs(result.mean()["x"] - draws.mean()) < 0.15 * draws.std()
+
+
 def test_separate_modes_keep_their_weights():
     modes = td.Normal(torch.tensor([-3.0, 3.0]), 0.1)
     weights = torch.tensor([0.25, 0.75]).log()
@@ -113,8 +127,9 @@ def test_the_pima_evidence():
     [
         ("dict of distributions", abs, td.Normal(0, 1)),
         (r"prior\['x'\] must be a Distribution", abs, {"x": 1.0}),
-        ("continuous", abs, {"x": td.Poisson(1)}),
+        ("part of the state", abs, {"x": td.Poisson(1)}),
         ("one value for each particle", lambda x: x.sum(), {"x": td.Normal(0.0, 1.0)}),
+        ("mixes the particles", lambda x: -(x - x.mean()).square(), {"x": td.Normal(0.0, 1.0)}),
         ("must be a tensor", lambda x: x.numpy(), {"x": td.Normal(0.0, 1.0)}),
         (r"\+inf", lambda x: x.abs() / 0, {"x": td.Normal(0.0, 1.0)}),
         ("every draw", lambda x: x - math.inf, {"x": td.Normal(0.0, 1.0)}),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from particlerl.ops.checks import check_count
-from particlerl.smc.inference.problem import Problem
+from particlerl.smc.inference.problem import Filters, Problem
 from particlerl.smc.inference.results import Chains
 from particlerl.smc.inference.session import warn
 from particlerl.smc.inference.space import Prior
@@ -33,25 +33,25 @@ def first_points(problem: Problem, prior: Prior, start: Mapping[str, Any] | None
     return points
 
 
-def search(
-    problem: Problem,
-    prior: Prior,
-    log_likelihood: Any,
-    start: Tensor | None,
-    num_chains: int,
-    num_particles: int,
-) -> np.ndarray:
-    """For each chain the likeliest of some draws from the prior, or `start`, with a likelihood above 0."""
-    best, highest = np.empty((num_chains, prior.size)), np.full(num_chains, -math.inf)
+def search(prior: Prior, filters: Filters, start: Tensor | None) -> np.ndarray:
+    """For each chain `start`, or the best of some random points, with a likelihood above 0.
+
+    Every other point is drawn from the prior. A vague one seldom gives a usable value, so in the rest most
+    coordinates are within 2 of 0, as Stan's are.
+    """
+    count = filters.count
+    best, highest = np.empty((count, prior.size)), np.full(count, -math.inf)
     for attempt in range(1, _MOST_CANDIDATES + 1):
-        points = prior.draw(num_chains) if start is None else start
-        found = log_likelihood(points.numpy())
+        points = prior.draw(count) if start is None else start
+        if start is None and attempt % 2 == 0:
+            points = points.where(torch.rand_like(points) < 0.25, 4 * torch.rand_like(points) - 2)
+        found = filters.log_likelihood(points.numpy()) + prior.at(points).numpy()
         better = found > highest
         best[better], highest[better] = points.numpy()[better], found[better]
         if (highest > -math.inf).all() and (start is not None or attempt >= _CANDIDATES):
             return best
     if not (highest > -math.inf).any():
-        raise problem.explain(points, num_particles)
+        raise filters.problem.explain(prior.draw(1) if start is None else start, filters.num_particles)
     best[highest == -math.inf] = best[highest.argmax()]
     return best
 
@@ -65,7 +65,7 @@ def split_r_hat(draws: np.ndarray) -> np.ndarray:
     return np.sqrt(1 - 1 / length + ratio)
 
 
-def finish(problem: Problem, draws: np.ndarray, remedy: str) -> Chains:
+def finish(problem: Problem, draws: np.ndarray, num_particles: int, remedy: str) -> Chains:
     """The result for `draws` `[draws, chains, size]`, with a warning if the chains disagree."""
     space = problem.space
     if len(draws) >= 8:
@@ -77,4 +77,4 @@ def finish(problem: Problem, draws: np.ndarray, remedy: str) -> Chains:
     points = torch.from_numpy(draws).transpose(0, 1)
     moved = (points[:, 1:] != points[:, :-1]).any(-1).sum(-1) / max(1, len(draws) - 1)
     samples = {name: x.contiguous() for name, x in space.values(points, problem.dtype).items()}
-    return Chains(samples, moved, problem=problem)
+    return Chains(samples, moved, num_particles, problem=problem)

@@ -17,10 +17,10 @@ from particlerl.ops.gather import gather
 from particlerl.ops.resample import resample
 from particlerl.smc.context import tracing
 from particlerl.smc.inference.chains import finish, first_points, search, warmup_length
-from particlerl.smc.inference.problem import OWN_PARAMETERS, Changing, Filters, Problem
+from particlerl.smc.inference.problem import OWN_PARAMETERS, Cells, Changing, Filters, Problem
 from particlerl.smc.inference.results import Chains
 from particlerl.smc.inference.session import numpy_generator, progress_bar, session
-from particlerl.smc.inference.space import Prior, Values, spread
+from particlerl.smc.inference.space import Prior
 from particlerl.smc.missing import may_be_missing
 from particlerl.smc.rules import UNSEEN, NoDensity, Rules
 from particlerl.smc.trees import at, map_leaves, map_tensors, select, tensors
@@ -44,9 +44,10 @@ def particle_gibbs(
 ) -> Chains:
     """Samples the posterior by drawing a path of states and the parameters in turn. Arguments are `pmmh`'s.
 
-    It is exact for any `num_particles` from 2, and a few dozen serve however long the series. The transition
-    needs a density. The parameters are chosen among candidates that are scored together, so
-    `model(**parameters)` also gets them as `[num_chains, K, *shape]`.
+    It is exact for any `num_particles` from 2, and a few dozen serve however long the series. The path comes
+    from a conditional filter with ancestor sampling, which needs the transition's density and does not use
+    the model's proposals. The parameters are chosen among 32 adaptive candidates, with no need of conjugacy.
+    Those are scored together, so `model(**parameters)` also gets them as `[num_chains, K, *shape]`.
     """
     space = Prior(prior)
     problem = Problem(model, space, observations, compile)
@@ -59,10 +60,7 @@ def particle_gibbs(
     with session(seed, problem.device):
         first = first_points(problem, space, start, num_chains)
         series = _Series(problem, first)
-        filters = Filters(problem, first, max(count, 100))
-        points = search(
-            problem, space, filters.log_likelihood, None if start is None else first, num_chains, count
-        )
+        points = search(space, Filters(problem, first, max(count, 100)), None if start is None else first)
         paths = _Paths(series, points, count)
         parameters = _Parameters(series, space, points)
         with progress_bar("particle_gibbs", num_warmup + len(draws), progress) as bar:
@@ -76,7 +74,7 @@ def particle_gibbs(
     remedy = (
         "Raise num_samples. If the path all but fixes a parameter, such as the transition's noise, use pmmh"
     )
-    return finish(problem, draws[:done], remedy)
+    return finish(problem, draws[:done], count, remedy)
 
 
 class _Series:
@@ -202,36 +200,38 @@ class _Parameters:
     def __init__(self, series: _Series, prior: Prior, points: np.ndarray) -> None:
         problem, self.generator = series.problem, numpy_generator()
         self.series, self.prior = series, prior
-        self.covariance = np.diag((0.1 * spread(prior.draw(200)).numpy()) ** 2)
+        self.root = np.diag(0.1 * prior.spreads())
         cloud = torch.from_numpy(points)[:, None].repeat(1, _CANDIDATES, 1)
-        self.table = {
-            name: x.to(problem.device).contiguous() for name, x in prior.values(cloud, problem.dtype).items()
-        }
+        self.cells = Cells(prior, cloud, problem.device, problem.dtype)
         self.bound = problem.bind(self, series.steps, (len(points), _CANDIDATES), ess_threshold=0)
-        self.first = map_tensors(lambda x: x[0].repeat_interleave(_CANDIDATES, 0), series.path)
-        self.start = problem.function(self._start, cloud.flatten(0, 1))
         self._check(points[:, None] + 10 * (self._cloud(points) - points[:, None]))
 
     def initial(self) -> Any:
+        """A stand-in. A constant cannot differ between particles, so `weigh` brings in the candidates."""
         return 0.0
 
-    def transition(self, t: Any, x: Tensor) -> Tensor:
+    def transition(self, t: Any, x: Any) -> Any:
         return x
 
-    def weigh(self, t: Any, x: Tensor, y: Any) -> Any:
-        series, index = self.series, torch.arange(x.shape[1], device=y.device) + 0
-        rules = series.rules(series.problem.build(**at(self.table, (slice(None), index))), x)
-        state = map_tensors(lambda leaf: leaf.expand(*x.shape, *leaf.shape[2:]), at(series.path, t))
+    def weigh(self, t: Any, x: Any, y: Any) -> Any:
+        series, shape, is_first = self.series, tensors(x)[0].shape[:2], isinstance(x, Tensor)
+        if is_first:
+            coordinates = at(self.cells.tensors, (slice(None), torch.arange(shape[1], device=y.device) + 0))
+            x = self.prior.constrain(coordinates, series.problem.dtype)
+        rules = series.rules(series.problem.build(**x), x)
+        state = map_tensors(lambda leaf: leaf.expand(*shape, *leaf.shape[2:]), at(series.path, t))
         time = torch.as_tensor(t, device=y.device)
         onward = torch.where(time < series.length - 1, series.onward(rules, t, state), 0)
         terms = series.potential(rules, t, state) + onward
-        return terms.where(terms < math.inf, -math.inf)
+        if is_first:
+            terms = terms + rules.transition_density(0, None)(state) + self.prior.log_density(coordinates)
+        return x, terms.where(terms < math.inf, -math.inf)
 
     def draw(self, points: np.ndarray, adapt: bool) -> np.ndarray:
         """New points `[chains, size]`."""
         cloud = self._cloud(points)
         heights = self._heights(cloud)
-        heights[:, 0] = heights[:, 0].clip(min=-1e300)  # so that a chain stays if all are impossible
+        heights[:, 0] = np.fmax(heights[:, 0], -1e300)  # so that a chain stays if all are impossible
         if adapt:
             # The cloud's weighted covariance is (Q⁻¹ + S⁻¹)⁻¹ for a posterior's S, so Q settles at 1.5 S.
             weights = np.exp(heights - heights.max(1, keepdims=True))[..., None]
@@ -239,32 +239,20 @@ class _Parameters:
             centred = ((cloud - (weights * cloud).sum(1, keepdims=True)) * weights**0.5).reshape(
                 -1, self.prior.size
             )
-            self.covariance = 0.85 * self.covariance + 0.15 * 2.5 * centred.T @ centred / len(points)
+            covariance = 0.85 * self.root @ self.root.T + 0.15 * 2.5 * centred.T @ centred / len(points)
+            self.root = np.linalg.cholesky(covariance + np.diag(1e-9 * covariance.diagonal()))
         return cloud[np.arange(len(points)), (heights + self.generator.gumbel(size=heights.shape)).argmax(1)]
 
     def _cloud(self, points: np.ndarray) -> np.ndarray:
-        root = np.linalg.cholesky(self.covariance + np.diag(1e-9 * self.covariance.diagonal()))
-        noise = self.generator.standard_normal((len(points), _CANDIDATES, self.prior.size)) @ root.T
+        noise = self.generator.standard_normal((len(points), _CANDIDATES, self.prior.size)) @ self.root.T
         return points[:, None] + (noise - noise[:, :1])
 
     def _heights(self, cloud: np.ndarray) -> np.ndarray:
         """The log posterior density of each candidate and its chain's path."""
-        problem, points, lead = self.series.problem, torch.from_numpy(cloud), cloud.shape[:2]
-        for name, value in self.prior.values(points, problem.dtype).items():
-            self.table[name].copy_(value)
-        map_leaves(lambda rows, x: rows.view(*lead, *x.shape[3:]).copy_(x[0]), self.first, self.series.path)
-        state, start = self.bound.run().state, self.start(cloud.reshape(-1, self.prior.size))
+        self.cells.write(cloud.reshape(-1, self.prior.size))
+        state = self.bound.run().state
         heights = state.log_weights.numpy(force=True) + state.log_likelihood.numpy(force=True)[:, None]
-        heights += start.reshape(heights.shape)
-        return np.where(heights < math.inf, heights, -math.inf)
-
-    def _start(self, coordinates: Values) -> Tensor:
-        """The density of the parameters and of the first state, with a filter for each candidate."""
-        problem = self.series.problem
-        values = self.prior.constrain(coordinates, problem.dtype)
-        model = problem.build(**{name: x.to(problem.device) for name, x in values.items()})
-        first = self.series.rules(model, self.first).transition_density(0, None)(self.first)
-        return self.prior.log_density(coordinates) + (first.cpu() if isinstance(first, Tensor) else first)
+        return np.fmax(heights, -math.inf)  # which turns NaN into -inf
 
     def _check(self, cloud: np.ndarray) -> None:
         """Requires that a candidate's density does not depend on its place, as it would with `a[:, 0]`."""

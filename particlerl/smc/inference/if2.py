@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.distributions.constraints import real
+from torch.distributions.constraints import Constraint, real
 
 from particlerl.ops.checks import check_count
 from particlerl.ops.gather import gather
 from particlerl.ops.normalize import normalize
 from particlerl.ops.resample import resample
 from particlerl.ops.statistics import weighted_mean
-from particlerl.smc.anatomy import elementwise, support_of
+from particlerl.smc.anatomy import elementwise
 from particlerl.smc.context import tracing
 from particlerl.smc.distributions import draw
 from particlerl.smc.filter import average_runs
 from particlerl.smc.inference.problem import OWN_PARAMETERS, Filters, Problem
 from particlerl.smc.inference.results import Result
 from particlerl.smc.inference.session import progress_bar, session, warn
-from particlerl.smc.inference.space import Space, Values
+from particlerl.smc.inference.space import Space, Values, domain
 from particlerl.smc.missing import may_be_missing
 from particlerl.smc.rules import UNSEEN, Rules
 from particlerl.smc.state import State, identity
@@ -67,20 +67,30 @@ def if2(
 ) -> Fit:
     """Maximises the likelihood of a model whose transition need only be simulated.
 
-    Each particle carries parameters of its own, so `model(**parameters)` gets them as `[num_chains, K,
-    *shape]`. They take a random walk that shrinks to `cooling` times its first size, and resampling selects
-    them.
+    Each particle carries parameters of its own, which take a shrinking random walk, and resampling selects
+    them. The model's proposals are not used. An `InferenceWarning` says what to change if the searches end
+    apart or the likelihood there is noisy. Ctrl-C returns the estimate so far.
 
-    `start` holds a value for each parameter, or a distribution from which each search draws one. Its support,
-    or `constraints[name]` from `torch.distributions.constraints`, gives the scale on which the walk is taken.
-    `step_size` is its deviation there at each observation. By default one pass adds up to 0.3, times the size
-    of the start for an unconstrained parameter. Those in `initial_only` take it all before the first.
+    Args:
+        model: As in `pmmh`, but it also gets the parameters as `[num_chains, K, *shape]`.
+        start: A value for each parameter, or a distribution from which each search draws one.
+        observations: As in `pmmh`, and so are `seed`, `progress` and `compile`.
+        num_particles: K, for each search.
+        num_iterations: The passes over the series.
+        num_chains: The independent searches, of which the best is returned.
+        constraints: For any parameter one of `torch.distributions.constraints`, by default the support of its
+            start. The walk is taken on the matching unconstrained scale, such as the log.
+        step_size: The walk's first deviation there at each observation: a number, or a dict of them. By
+            default it is 0.3 / √T, times the size of the start for an unconstrained parameter.
+        cooling: The share of `step_size` that is left at the last iteration.
+        initial_only: The parameters that act only in `initial`. They take a pass's whole walk at its start.
     """
     num_chains, count = (
         check_count("num_chains", num_chains, 1),
         check_count("num_particles", num_particles, 2),
     )
     num_iterations = check_count("num_iterations", num_iterations, 1)
+    initial_only = [initial_only] if isinstance(initial_only, str) else initial_only
     if not 0 < cooling <= 1:
         raise ValueError(f"cooling must lie in (0, 1], not {cooling}")
     space = _space(
@@ -114,7 +124,10 @@ def if2(
         filters.write(best.expand_as(ends).numpy())
         value, error = average_runs(torch.cat([filters.bound.log_likelihood() for _ in range(5)]).cpu())
     if error > 0.5:
-        warn(f"the log-likelihood at the estimate has a standard error of {error:.1f}. Raise num_particles")
+        warn(
+            f"the log-likelihood at the estimate has a standard error of {error:.2g}. Raise num_particles, "
+            "or start nearer the data"
+        )
     elif not (values > value - 2 - 3 * errors.nan_to_num(0, 0)).all():
         listed = ", ".join(f"{each:.1f}" for each in values)
         warn(
@@ -133,10 +146,15 @@ def _space(start: Any, constraints: Mapping[str, Any], *named: Collection[str]) 
     ):
         if unknown := [name for name in names if name not in start]:
             raise ValueError(f"{option} names {unknown[0]!r}, but start has only {', '.join(start)}")
+    for name, constraint in constraints.items():
+        if not isinstance(constraint, Constraint):
+            raise TypeError(
+                f"constraints[{name!r}] must come from torch.distributions.constraints, not be {constraint!r}"
+            )
     supports, shapes = {}, {}
     for name, value in start.items():
         is_law = isinstance(value, Distribution)
-        supports[name] = constraints.get(name, support_of(value) if is_law else real)
+        supports[name] = constraints.get(name, domain(value) if is_law else real)
         shapes[name] = (
             (*value.batch_shape, *value.event_shape) if is_law else tuple(torch.as_tensor(value).shape)
         )

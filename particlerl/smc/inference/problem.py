@@ -1,5 +1,6 @@
 """A family of models and a series, as filters that are traced once and rerun with new parameters."""
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,7 @@ from torch import Tensor
 from particlerl.smc import compiled
 from particlerl.smc.context import tracing
 from particlerl.smc.filter import ParticleFilter, count_steps
-from particlerl.smc.inference.session import warn
+from particlerl.smc.inference.session import mixes, warn
 from particlerl.smc.inference.space import Space, Values
 from particlerl.smc.model import check_model, validation
 from particlerl.smc.state import Run, State
@@ -54,21 +55,30 @@ class Problem:
 
     def check(self, points: Tensor) -> None:
         """Lets the eager filter, whose errors say the most, take the first steps at `points` `[B, size]`."""
+        self._first_steps(points, 5)
+        # So many particles that counts come from the kernels, in which no draw depends on another's value.
+        other = points[0] + 0.2 * (1 + points[0].abs())
+        if mixes(lambda rows: self._first_steps(rows, 700), points[0], other, self.device):
+            raise ValueError(
+                "the model mixes the parameters of different filters. Each is [filters, 1, *shape]: reduce "
+                "and index only its last axes, as in w.sum(-1) and w[..., 0]"
+            )
+
+    def _first_steps(self, points: Tensor, num_particles: int) -> Tensor:
         model = self.model(points[:, None])
         check_model(model)
-        ParticleFilter(model, 5, batch_shape=points.shape[:1]).run(
-            _between(self.shared, 0, min(2, self.num_steps))
-        )
+        particle_filter = ParticleFilter(model, num_particles, batch_shape=points.shape[:1])
+        return particle_filter.run(_between(self.shared, 0, min(2, self.num_steps))).log_likelihood
 
     def explain(self, points: Tensor, num_particles: int) -> ValueError:
         """The error for a likelihood that is nowhere finite. Torch's validation may raise a better one."""
         with validation(True):
             particle_filter = ParticleFilter(self.model(points[:1, None]), num_particles, batch_shape=(1,))
             state = particle_filter.run(self.shared).state
+        example = f"; one filter died at step {int(state.died_at)}" if state.died_at >= 0 else ""
         return ValueError(
-            f"the likelihood is 0 or NaN at every parameter tried; one filter died at step "
-            f"{int(state.died_at)}. "
-            "Check the model and that observation, start nearer the data, or raise num_particles"
+            f"the likelihood is 0 or NaN at every parameter tried{example}. Check the model and the "
+            "observations, start nearer the data, or raise num_particles"
         )
 
     def bind(self, model: Any, observations: Any, shape: tuple[int, int], **options: Any) -> Any:
@@ -174,14 +184,19 @@ class Changing:
 
 
 class Filters:
-    """A filter for each of a `Changing` model's points."""
+    """A filter for each of a `Changing` model's points. It is compiled when `bound` is first used."""
 
     def __init__(self, problem: Problem, points: Tensor, num_particles: int) -> None:
-        model = Changing(problem, points)
-        self.write, self.bound = (
-            model.write,
-            problem.bind(model, problem.shared, (len(points), num_particles)),
+        self.problem, self.count, self.num_particles = problem, len(points), num_particles
+        self._model = Changing(problem, points)
+        self.write = self._model.write
+        self.eager = Eager(
+            ParticleFilter(self._model, num_particles, batch_shape=(self.count,)), problem.shared
         )
+
+    @functools.cached_property
+    def bound(self) -> Any:
+        return self.problem.bind(self._model, self.problem.shared, (self.count, self.num_particles))
 
     def log_likelihood(self, points: np.ndarray) -> np.ndarray:
         """A fresh estimate at each of `points`."""

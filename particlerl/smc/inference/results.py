@@ -144,6 +144,8 @@ class Chains(Result):
 
     acceptance_rate: Tensor
     """How often each chain's parameters changed."""
+    num_particles: int
+    """Of each chain's filter."""
 
     def weighted(self) -> tuple[Values, Tensor]:
         flat = {name: x.flatten(0, 1) for name, x in self.samples.items()}

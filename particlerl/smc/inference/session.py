@@ -1,15 +1,17 @@
-"""What every method does around its own loop: seeds, progress, Ctrl-C and warnings."""
+"""What every method does around its own loop: seeds, checks, progress, Ctrl-C and warnings."""
 
+import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from particlerl.ops.checks import check_count
+from particlerl.smc.compiled.errors import is_library
 from particlerl.smc.context import drawing_from
 from particlerl.smc.model import validation
 
@@ -20,12 +22,7 @@ class InferenceWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warns at the user's own line."""
-    import inspect
-
-    ours, frames = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent)), inspect.stack(0)
-    level = next(
-        i for i, x in enumerate(frames) if not x.filename.startswith(ours) and "contextlib" not in x.filename
-    )
+    level = next((i for i, frame in enumerate(inspect.stack(0)) if not is_library(frame.filename)), 0)
     warnings.warn(message, InferenceWarning, stacklevel=level + 1)
 
 
@@ -44,6 +41,23 @@ def session(seed: int | None, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(validation(False))
         yield
+
+
+def mixes(function: Callable[[Tensor], Tensor], point: Tensor, other: Tensor, device: torch.device) -> bool:
+    """Whether a function of points `[N, size]` lets an `other` sway its value at `point`, as `w.sum()` would.
+
+    It may be random. Two runs of one seed count only if they use as many draws, and a repeat agrees.
+    """
+
+    def run(seed: int, neighbour: Tensor) -> tuple[Tensor, Tensor]:
+        with session(seed, device):
+            return function(torch.stack([neighbour, point, neighbour]))[1], torch.get_rng_state()
+
+    for seed in range(2):
+        (alone, used), (beside, also_used) = run(seed, point), run(seed, other)
+        if not (abs(alone - beside) > 1e-3 + 1e-4 * abs(alone) and used.equal(also_used)):
+            return False
+    return bool(run(seed, point)[0] == alone)
 
 
 def numpy_generator() -> "np.random.Generator":

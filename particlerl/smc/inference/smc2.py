@@ -13,6 +13,7 @@ from particlerl.ops.checks import check_count
 from particlerl.ops.normalize import normalize
 from particlerl.ops.resample import resample
 from particlerl.smc.filter import count_steps
+from particlerl.smc.inference import noise
 from particlerl.smc.inference.chains import first_points
 from particlerl.smc.inference.moves import Mover, mixing
 from particlerl.smc.inference.problem import Filters, Problem
@@ -24,6 +25,8 @@ from particlerl.smc.trees import at, map_leaves, select
 
 _MIXED, _MOST_MOVES = 0.5, 12
 """Moves go on until the points have lost this much correlation with their resampled selves, up to so many."""
+_FEW_STEPS = 10
+"""So few new observations take the eager filter less time than a trace takes."""
 
 
 class _Cloud(NamedTuple):
@@ -39,30 +42,37 @@ class Sequential(Population):
 
     log_evidences: Tensor
     """The log evidence after each observation. It is short of T only if the run was interrupted."""
-    cloud: _Cloud = field(kw_only=True)
-    num_particles: int = field(kw_only=True)
+    num_particles: int
+    """Of each draw's filter."""
+    cloud: _Cloud | None = field(kw_only=True)
+    chooses_particles: bool = field(kw_only=True)
 
     def update(self, observations: Any, *, seed: int | None = None, progress: bool = True) -> "Sequential":
         """The result after `observations` `[T, *event]` that follow those seen so far."""
-        if self.problem is None:
+        if self.problem is None or self.cloud is None:
             raise ValueError("this result has no model: it was saved and loaded")
         count_steps(observations)
         seen = self.problem.observations
-        both = (
-            seen + observations
-            if isinstance(seen, int)
-            else map_leaves(lambda *x: torch.cat(x), seen, observations)
-        )
+        both = seen + observations if isinstance(seen, int) else map_leaves(_followed, seen, observations)
         problem = replace(self.problem, observations=both)
         with session(seed, problem.device):
-            return _run(problem, self.cloud, self.num_particles, progress)
+            return _run(problem, self.cloud, self.num_particles, self.chooses_particles, progress)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"cloud": None}
+
+
+def _followed(seen: Tensor, new: Tensor) -> Tensor:
+    if new.shape[1:] != seen.shape[1:]:
+        raise ValueError(f"observations of shape {list(new.shape)} cannot follow {list(seen.shape)}")
+    return torch.cat([seen, new.to(seen.dtype) if seen.is_floating_point() else new])
 
 
 def smc2(
     model: Callable[..., Any],
     prior: Mapping[str, Distribution],
     observations: Any,
-    num_particles: int = 100,
+    num_particles: int | None = None,
     num_samples: int = 1000,
     *,
     seed: int | None = None,
@@ -73,26 +83,31 @@ def smc2(
 
     Each of `num_samples` draws from `prior` has a filter of `num_particles`; the other arguments are those of
     `pmmh`. When half their effective size is lost they are resampled, and moved by Metropolis-Hastings steps
-    that filter the series so far again.
+    that filter the series so far again. By default there are 100 particles at first. Whenever noise stops the
+    moves, the run begins again with more, up to 5,000. Ctrl-C returns the last observation reached.
     """
     space, count = Prior(prior), check_count("num_samples", num_samples, 2)
-    problem = Problem(model, space, observations, compile)
+    problem, first = Problem(model, space, observations, compile), noise.first_count(num_particles)
     with session(seed, problem.device):
         first_points(problem, space, None, 2)
-        log_weights = torch.full((count,), -math.log(count), dtype=torch.float64)
-        return _run(problem, _Cloud(space.draw(count), log_weights, None, ()), num_particles, progress)
+        return _run(problem, _from_prior(space, count), first, num_particles is None, progress)
 
 
-def _run(problem: Problem, cloud: _Cloud, num_particles: int, progress: bool) -> Sequential:
+def _from_prior(prior: Prior, count: int) -> _Cloud:
+    return _Cloud(prior.draw(count), torch.full((count,), -math.log(count), dtype=torch.float64), None, ())
+
+
+def _run(problem: Problem, cloud: _Cloud, num_particles: int, chooses: bool, progress: bool) -> Sequential:
     prior, count, done = problem.space, len(cloud.points), len(cloud.log_evidences)
     assert isinstance(prior, Prior)
     filters = Filters(problem, cloud.points, num_particles)
+    steps = filters.eager if done and problem.num_steps - done <= _FEW_STEPS else filters.bound
     # Noise lowers the acceptance rate whatever the step, so the step may not shrink far.
     mover = Mover(prior.size, min(0.5, 1 / math.sqrt(prior.size)))
-    fewest, lowest_rate, num_nan = (math.inf, 0), 1.0, 0
+    fewest, lowest_rate, num_nan, wanted = (math.inf, 0), 1.0, 0, num_particles
     with progress_bar("smc2", problem.num_steps, progress, initial=done) as bar:
         for time in range(done, problem.num_steps):
-            state = filters.bound.run(time, time + 1, cloud.state).state
+            state = steps.run(time, time + 1, cloud.state).state
             gain = (state.log_likelihood - (0 if cloud.state is None else cloud.state.log_likelihood)).cpu()
             log_weights, log_gain, ess = normalize(cloud.log_weights + gain)
             if math.isnan(log_gain):
@@ -107,12 +122,16 @@ def _run(problem: Problem, cloud: _Cloud, num_particles: int, progress: bool) ->
             if ess < count / 2:
                 cloud = _rejuvenate(cloud, prior, filters, mover)
                 fewest, lowest_rate = min(fewest, (float(ess), time)), min(lowest_rate, mover.acceptance_rate)
+                if chooses and mover.acceptance_rate < 0.15:  # noqa: SIM102
+                    if (wanted := _particles_wanted(filters, time + 1)) > num_particles:
+                        break
             bar.update()
+    if wanted > num_particles:
+        return _run(problem, _from_prior(prior, count), wanted, chooses, progress)
     if fewest[0] < min(10, count / 10):
         warn(
             f"observation {fewest[1]} left an effective {fewest[0]:.1f} of the parameters' draws, so the "
-            "evidence "
-            "is unreliable. Raise num_samples, or narrow the prior"
+            "evidence is unreliable. Raise num_samples, or narrow the prior"
         )
     if lowest_rate < 0.05:
         warn(
@@ -133,10 +152,20 @@ def _run(problem: Problem, cloud: _Cloud, num_particles: int, progress: bool) ->
         cloud.log_weights,
         evidences[-1],
         evidences[1:],
+        num_particles,
         problem=problem,
         cloud=cloud,
-        num_particles=num_particles,
+        chooses_particles=chooses,
     )
+
+
+def _particles_wanted(filters: Filters, num_steps: int) -> int:
+    """At least twice as many if the likelihood so far is noisy, so that beginning again stays rare."""
+    count = filters.num_particles
+    deviation = noise.noise_of([filters.bound.run(0, num_steps).log_likelihood.cpu() for _ in range(3)])
+    if deviation <= noise.BEST:
+        return count
+    return min(noise.MOST, 2 * noise.enough(count, deviation))
 
 
 def _rejuvenate(cloud: _Cloud, prior: Prior, filters: Filters, mover: Mover) -> _Cloud:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, biject_to
+from torch.distributions import Distribution, MixtureSameFamily, VonMises, biject_to, constraints
 
-from particlerl.smc.anatomy import support_of
+from particlerl.smc.anatomy import elementwise, factor_of, support_of
 from particlerl.smc.distributions import draw, log_prob
 
 Values = dict[str, Tensor]
@@ -26,7 +27,8 @@ class Space:
             except NotImplementedError:
                 raise ValueError(
                     f"{name} has the support {support}, to which torch maps no unconstrained space. "
-                    "Parameters must be continuous; make a discrete one part of the state"
+                    "Make a discrete parameter part of the state, and give a covariance by its deviations "
+                    "and an LKJCholesky"
                 ) from None
             self.shapes[name] = tuple(self.transforms[name].inverse_shape(shapes[name]))
             self.slices[name] = slice(self.size, self.size + math.prod(self.shapes[name]))
@@ -91,7 +93,7 @@ class Prior(Space):
                 )
         self.distributions = dict(prior)
         shapes = {name: (*each.batch_shape, *each.event_shape) for name, each in prior.items()}
-        super().__init__({name: support_of(each) for name, each in prior.items()}, shapes)
+        super().__init__({name: domain(each) for name, each in prior.items()}, shapes)
 
     def draw_values(self, count: int) -> Values:
         """Independent draws, in the distributions' own dtype."""
@@ -122,8 +124,19 @@ class Prior(Space):
         """The log-density at `points`, and -inf where it overflows."""
         return self.log_density(self.split(points)).nan_to_num(-math.inf, -math.inf, -math.inf)
 
+    def spreads(self) -> np.ndarray:
+        """A standard deviation for each coordinate, which heavy tails do not sway."""
+        points = self.draw(200).numpy()
+        low, high = np.quantile(points, [0.16, 0.84], 0)
+        return np.where(high > low, (high - low) / 2, 1)  # most draws of a vague Gamma round to one number
 
-def spread(points: Tensor) -> Tensor:
-    """A standard deviation for each coordinate of `[N, size]`, which heavy tails do not sway."""
-    low, high = points.quantile(points.new_tensor([0.16, 0.84]), 0)
-    return ((high - low) / 2).clamp(min=1e-9)
+
+def domain(distribution: Distribution) -> Any:
+    """The set in which a parameter with this law is to stay. Its density may be 0 in parts of it."""
+    if isinstance(factor_of(distribution), VonMises):  # whose density repeats over all the reals
+        return constraints.interval(-math.pi, math.pi)
+    if isinstance(distribution, MixtureSameFamily):
+        shared = domain(distribution.component_distribution)
+        differs = any(isinstance(bound, Tensor) for bound in vars(elementwise(shared)).values())
+        return constraints.real if differs else shared
+    return support_of(distribution)

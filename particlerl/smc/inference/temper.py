@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from particlerl.ops.normalize import normalize
 from particlerl.ops.resample import resample
 from particlerl.smc.inference.moves import Mover, largest_power, mixing
 from particlerl.smc.inference.results import Population
-from particlerl.smc.inference.session import progress_bar, session, warn
+from particlerl.smc.inference.session import mixes, progress_bar, session, warn
 from particlerl.smc.inference.space import Prior
 from particlerl.smc.trees import select
 
@@ -51,10 +51,20 @@ def temper(
 ) -> Tempered:
     """Samples a posterior and estimates its evidence, by raising the likelihood to a growing power.
 
-    `log_likelihood(**parameters)` takes each parameter as `[N, *shape]`, for any N, in the prior's dtype and
-    on its device, and returns `[N]`. It needs no gradient, and may be -inf. Each power is the largest that
-    keeps half the effective sample size. The particles are then replaced by all the states of short Markov
-    chains that start from a few of them. The evidence is a bridge sampling estimate where that is the better.
+    Each power is the largest that keeps half the effective sample size. The particles are then replaced by
+    all the states of short Markov chains that start from a few of them. Their proposals are fitted to the
+    particles, and range from independent draws to a random walk as the acceptance rate demands. Chains that
+    still drift are run again at the same power. The evidence comes from bridge sampling between the last
+    proposal and the posterior where the two overlap well, and otherwise from the stages' mean weights.
+
+    It suits up to a few dozen coordinates. Beyond that, or in a funnel, raise `num_particles` until the
+    evidence stops changing. Ctrl-C returns the last power reached.
+
+    Args:
+        log_likelihood: Takes each parameter by name as `[N, *shape]`, for any N, in the prior's dtype and on
+            its device, and returns `[N]`. It needs no gradient. It may be -inf, and NaN counts as that.
+        prior: As in `pmmh`, and so are `seed` and `progress`.
+        num_particles: The number of draws, at least 16.
     """
     space, count = Prior(prior), check_count("num_particles", num_particles, 2 * _CHAIN_LENGTH)
     with torch.random.fork_rng([]):
@@ -64,6 +74,12 @@ def temper(
         cloud = target.in_pieces(space.draw(count))
         if not (cloud.log_likelihood > -math.inf).any():
             raise ValueError("log_likelihood is -inf or NaN at every draw from the prior")
+        probe, likeliest = replace(target), cloud.points[cloud.log_likelihood.topk(2).indices]
+        if mixes(lambda points: probe(points).log_likelihood, likeliest[0], likeliest[1], example.device):
+            raise ValueError(
+                "log_likelihood mixes the particles. Each parameter is [N, *shape]: reduce and index only "
+                "its last axes, as in w.sum(-1) and w[:, 0]"
+            )
         temperatures, log_evidence, trusted = [0.0], 0.0, True
         with progress_bar("temper", 1, progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
             while temperatures[-1] < 1:
