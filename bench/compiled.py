@@ -167,8 +167,10 @@ def ours(name: str, rows: int, count: int, series: torch.Tensor, gradient: bool)
     model, batch = PROBLEMS[name].model(*parameters), () if rows == 1 else (rows,)
     series = series[:, None] if batch else series
 
+    particle_filter = smc.ParticleFilter(model, count, batch_shape=batch, compile=True)
+
     def run() -> torch.Tensor:
-        result = smc.ParticleFilter(model, count, batch_shape=batch, compile=True).run(series).log_likelihood
+        result = particle_filter.run(series).log_likelihood
         if gradient:
             torch.autograd.grad(result.sum(), parameters)
         return result.detach() if gradient else result

@@ -66,6 +66,7 @@ class Filter {
                 (count_ > 512 ? 80 : 0)),  // columns must not alias in caches
         frame_((plan.made + 1) * stride_),
         keeps_tape_(call.gradients),
+        prefetches_(plan.columns > 2 && frame_ * sizeof(T) > 1 << 20),
         row_(count_),
         parts_(int(std::min<Index>(threads, row_.tiles))),
         resampler_(count_, count_, call.method, draw_, parts_),
@@ -87,13 +88,14 @@ class Filter {
     for (Index step = 0; step < call_.steps; ++step) {
       if (++steps_since_poll_ >= steps_between_polls_ && (steps_since_poll_ = 0, !poll_())) return false;
       const Stage& stage = seek(step);
-      T* const old = frame(step);
+      T* const old = current_;
       if (stage.look_ahead) {
         if (const bool pauses = sweep(kLookAhead, old, old + plan_.made * stride_); !pauses) resample(step);
       }
       parents_ = ancestors_;
       if (keeps_tape_) parents_of_[step] = parents_;
-      const bool pauses = sweep(kAdvance, old, frame(step + 1));
+      if (keeps_tape_ || ancestors_) current_ = keeps_tape_ || old == frames_ ? old + frame_ : frames_;
+      const bool pauses = sweep(kAdvance, old, current_);
       ess_ = sizeof(T) == 4 ? float(row_.ess()) : row_.ess();
       if (died_at_ < 0 && !row_.is_good()) died_at_ = call_.time + step;
       // An auxiliary filter resamples only once it has seen the next observation.
@@ -122,8 +124,8 @@ class Filter {
     alignas(64) T increments[kTile];
   };
 
-  // The particles before a step. Without a tape, two frames take turns.
-  T* frame(Index step) const { return frames_ + (keeps_tape_ ? step : step % 2) * frame_; }
+  // The particles before a step, on a tape.
+  T* frame(Index step) const { return frames_ + step * frame_; }
 
   // Of an input in its frame. The favour has the last column, after the draws that the tape keeps.
   Index offset_of(int input) const { return (input < plan_.columns ? input : plan_.made) * stride_; }
@@ -148,6 +150,7 @@ class Filter {
   void begin(Index filter) {
     place_.filter = filter;
     stream_ = filter_stream(call_, filter);
+    current_ = frames_;
     ancestors_ = nullptr, equal_ = !start_.particles, died_at_ = -1, log_scale_ = -log_count_;
     if (equal_) return;
     for_columns(plan_.start_leaves, start_.particles, filter, [&](const auto* from, Index width, int column) {
@@ -201,7 +204,18 @@ class Filter {
           for (int column = 0; column < kept; ++column)
             code.set_output(column, to + column * stride_ + first);
           code.set_output(kept, increments + offset);
-          code.run(first, count, equal_ ? nullptr : log_weights_ + first);
+          const T* const log_weights = equal_ ? nullptr : log_weights_ + first;
+          if (const Index next = first + code.block; prefetches_ && next + code.block <= count_) {
+            const T *reads = from + (ancestors_ ? ancestors_[next] : next), *writes = to + next;
+            code.run(first, count, log_weights, plan_.columns, [&](int column) PRL_BODY {
+              for (Index i = column * stride_, end = i + code.block; i < end; i += 64 / sizeof(T)) {
+                __builtin_prefetch(reads + i, 0, 2);
+                if (from != to) __builtin_prefetch(writes + i, 0, 2);
+              }
+            });
+          } else {
+            code.run(first, count, log_weights);
+          }
         }
         row_.add_to_tile(t, log_weights_, increments, equal_);
       }
@@ -279,8 +293,8 @@ class Filter {
       if (Weight* const out = at<Weight>(to.log_weights, row * count_))
         equal_ ? fill(out, count_, Weight(-log_count_)) : write_log_weights(out);
     });
-    write_particles(to.filtered_particles, row, frame(step + 1), nullptr);
-    write_particles(to.particles, row, frame(step + 1), ancestors_);
+    write_particles(to.filtered_particles, row, current_, nullptr);
+    write_particles(to.particles, row, current_, ancestors_);
   }
 
   template <class Weight>
@@ -296,17 +310,20 @@ class Filter {
 
   void write_particles(const Address* addresses, Index row, const T* from, const Index* ancestors) {
     row_.for_tiles(plan_.columns, parts_, [&](Index t) {
-      const Index begin = t * kTile, end = begin + row_.size(t);
-      for_columns(plan_.leaves, addresses, row, [&](auto* out, Index width, int column) {
-        using Out = std::decay_t<decltype(*out)>;
-        const T* const values = from + column * stride_;
-        if constexpr (std::is_same_v<Out, T>) {
-          if (width == 1 && !ancestors) return void(std::copy(values + begin, values + end, out + begin));
-        }
+      constexpr Index kPiece = 256;  // all of whose columns are written while it is in the first-level cache
+      for (Index begin = t * kTile, stop = begin + row_.size(t); begin < stop; begin += kPiece) {
+        const Index end = std::min(begin + kPiece, stop);
+        for_columns(plan_.leaves, addresses, row, [&](auto* out, Index width, int column) {
+          using Out = std::decay_t<decltype(*out)>;
+          const T* const values = from + column * stride_;
+          if constexpr (std::is_same_v<Out, T>) {
+            if (width == 1 && !ancestors) return void(std::copy(values + begin, values + end, out + begin));
+          }
 #pragma GCC unroll 2
-        for (Index k = begin; k < end; ++k)
-          out[k * width] = convert<Out>(values[scalar(ancestors ? ancestors[k] : k)]);
-      });
+          for (Index k = begin; k < end; ++k)
+            out[k * width] = convert<Out>(values[scalar(ancestors ? ancestors[k] : k)]);
+        });
+      }
     });
   }
 
@@ -386,6 +403,7 @@ class Filter {
   const Record start_, last_, every_;
   const Index count_, stride_, frame_;
   const bool keeps_tape_;
+  const bool prefetches_;  // the processor itself follows only a few columns through memory
   const double log_count_ = std::log(double(count_));
   Index seed_ = 0;
   const Draw draw_{reinterpret_cast<Address>(&seed_), false, 1};
@@ -404,6 +422,8 @@ class Filter {
   // The filter at hand. Its likelihood is exp(log_scale_) times the sum of its weights.
   Place place_{};
   std::uint64_t stream_ = 0;
+  T* current_ =
+      nullptr;  // its particles. Without a tape they move in place, or to the other frame if resampled
   Index *ancestors_ = nullptr, *parents_ = nullptr;  // null for the identity
   bool equal_ = true;                                // all weights are 1, whatever `log_weights_` holds
   double log_scale_ = 0, ess_ = 0;

@@ -47,27 +47,69 @@ PRL_INLINE auto truth(Mask mask) {
 }
 
 // Bit i of `Uniforms` says that operand i is one vector, which then stays in a register.
-#define PRL_LOOP(name, operands, ...)                                                      \
-  template <class T, int Uniforms>                                                         \
-  void name##_loop(T* out, const T* first, const T* second, const T* third, Index count) { \
-    [[maybe_unused]] Vector<T> a = load(first), b = load(second), c = load(third);         \
-    for (Index i = 0;;) {                                                                  \
-      store(out + i, __VA_ARGS__);                                                         \
-      if ((i += kLanes<T>) >= count) return;                                               \
-      if (!(Uniforms & 1)) a = load(first + i);                                            \
-      if (!(Uniforms & 2)) b = load(second + i);                                           \
-      if (!(Uniforms & 4)) c = load(third + i);                                            \
-    }                                                                                      \
+template <class T, int Uniforms, int Unrolled, class Function>
+PRL_INLINE void map(void* const* slots, const Instruction& each, Index count, Function function) {
+  T* const out = static_cast<T*>(slots[each.result]);
+  const int numbers[] = {each.a, each.b, each.c, each.d, each.e};
+  const auto operand = [&](int which) PRL_BODY {
+    const T* const data = static_cast<const T*>(slots[numbers[which]]);
+    return [=, first = load(data)](Index i)
+               PRL_BODY { return Uniforms >> which & 1 ? first : load(data + i); };
+  };
+  const auto a = operand(0), b = operand(1), c = operand(2), d = operand(3), e = operand(4);
+  for (Index start = 0;; start += Unrolled * kLanes<T>, count -= Unrolled * kLanes<T>) {
+#pragma GCC unroll 8
+    for (Index offset = 0; offset < Unrolled * kLanes<T>; offset += kLanes<T>) {
+      const Index i = start + offset;
+      store(out + i, function(a(i), b(i), c(i), d(i), e(i)));
+      if (__builtin_expect(count <= offset + kLanes<T>, false)) return;
+    }
+  }
+}
+
+#define PRL_LOOP(name, operands, ...)                                                           \
+  template <class T, int Uniforms>                                                              \
+  void name##_loop(void* const* slots, const Instruction& each, Index count) {                  \
+    using V = Vector<T>;                                                                        \
+    map<T, Uniforms, (Operation::name < Operation::round ? 8 : 1)>(                             \
+        slots, each, count, [](V a, V b, V c, V d, V e) PRL_BODY -> V { return __VA_ARGS__; }); \
   }
 PRL_POINTWISE(PRL_LOOP)
 
-// Null for a special operation. The operands that an operation lacks count as uniform.
+// The operands that an operation lacks count as uniform.
+constexpr int variant(int uniforms, int operands) {
+  return operands == 5 ? uniforms & 0b10101 : (uniforms | 31 << operands) & 31;
+}
+
+// Null for a special operation.
 template <class T, int... Uniforms>
-typename Machine<T>::Loop find_loop(Operation operation, int uniforms,
-                                    std::integer_sequence<int, Uniforms...>) {
-#define PRL_LOOPS(name, operands, ...) {name##_loop<T, (Uniforms | 7 << operands) & 7>...},
-  static constexpr typename Machine<T>::Loop kLoops[][8] = {PRL_POINTWISE(PRL_LOOPS)};
+Loop find_loop(Operation operation, int uniforms, std::integer_sequence<int, Uniforms...>) {
+#define PRL_LOOPS(name, operands, ...) {name##_loop<T, variant(Uniforms, operands)>...},
+  static constexpr Loop kLoops[][32] = {PRL_POINTWISE(PRL_LOOPS)};
   return operation < Operation::time ? kLoops[int(operation)][uniforms] : nullptr;
+}
+
+template <class To, class From, bool IsUniform>
+void convert_loop(void* const* slots, const Instruction& each, Index count) {
+  To* const out = static_cast<To*>(slots[each.result]);
+  const From* const values = static_cast<const From*>(slots[each.a]);
+  for (Index i = 0; i < count; i += kLanes<To>)
+    store(out + i, IsUniform ? splat(To(*values)) : load_as<To>(values + i));
+}
+
+template <class T>
+Loop loop_of(const Instruction& each, const Program& program) {
+  int uniforms = 0;
+  for (const int slot : {each.e, each.d, each.c, each.b, each.a})
+    uniforms = 2 * uniforms + (slot >= program.first_uniform);
+  const bool is_wide = program.is_wide[each.result];
+  if (each.operation == Operation::copy && program.is_wide[each.a] != is_wide) {
+    if (is_wide) return uniforms & 1 ? convert_loop<double, T, true> : convert_loop<double, T, false>;
+    return uniforms & 1 ? convert_loop<T, double, true> : convert_loop<T, double, false>;
+  }
+  constexpr std::make_integer_sequence<int, 32> kChoices;
+  return is_wide ? find_loop<double>(each.operation, uniforms, kChoices)
+                 : find_loop<T>(each.operation, uniforms, kChoices);
 }
 
 }  // namespace
@@ -79,24 +121,24 @@ Machine<T>::Machine(const Program& program, const FilterPlan& plan, const Filter
       plan_(plan),
       call_(call),
       slots_(program.slots) {
-  const auto lanes = [&](int slot) {
-    return slot < program.first_series ? block : slot < program.first_uniform ? kSpan : kLanes<T>;
+  const auto bytes = [&](int slot) -> Index {
+    if (slot >= program.first_uniform) return sizeof(Vector<T>);
+    return (slot < program.first_series ? block : kSpan) * (program.is_wide[slot] ? 8 : sizeof(T));
   };
-  Index size = 2 * block;
-  for (int slot = 0; slot < program.slots; ++slot) size += lanes(slot);
-  spread_ = reserve_aligned(memory_, size);
-  std::fill_n(spread_, size, 0);
-  T* next = registers_ = spread_ + 2 * block;
-  for (int slot = 0; slot < program.slots; ++slot) slots_[slot] = std::exchange(next, next + lanes(slot));
-  for (std::size_t i = 0; i < program.constants.size(); ++i)
-    store(slots_[program.first_uniform + i], splat(T(program.constants[i])));
+  Index size = 2 * block * sizeof(double);
+  for (int slot = 0; slot < program.slots; ++slot) size += bytes(slot);
+  char* next = reserve_aligned(memory_, size);
+  std::fill_n(next, size, 0);
+  for (int slot = 0; slot < program.slots; ++slot) slots_[slot] = std::exchange(next, next + bytes(slot));
+  registers_ = slot<T>(0), spread_ = next;
+  int to = program.first_uniform;
+  for (const double value : program.constants) {
+    program.is_wide[to] ? store(slot<double>(to), splat(value)) : store(slot<T>(to), splat(T(value)));
+    ++to;
+  }
   for (int level = 0; level < kLevels; ++level) {
     loops_[level].reserve(program.code[level].size());
-    for (const Instruction& each : program.code[level]) {
-      const int first = program.first_uniform,
-                uniforms = (each.a >= first) + 2 * (each.b >= first) + 4 * (each.c >= first);
-      loops_[level].push_back(find_loop<T>(each.operation, uniforms, std::make_integer_sequence<int, 8>{}));
-    }
+    for (const Instruction& each : program.code[level]) loops_[level].push_back(loop_of<T>(each, program));
   }
 }
 
@@ -113,40 +155,46 @@ void Machine<T>::start_span(const Place& place) {
 }
 
 template <class T>
-void Machine<T>::execute(Level level, Index first, int count, const T* log_weights) {
-  T* const* const slots = slots_.data();
-  const Loop* loop = loops_[level].data();
-  for (const Instruction& each : program.code[level]) {
-    if (const Loop run = *loop++) {
-      run(slots[each.result], slots[each.a], slots[each.b], slots[each.c], count);
+void Machine<T>::execute(Level level, Index first, int count, const T* log_weights, int begin, int end) {
+  void* const* const slots = slots_.data();
+  const Loop* const loops = loops_[level].data();
+  const Instruction* const code = program.code[level].data();
+  for (Index i = begin, stop = std::min<Index>(end, loops_[level].size()); i < stop; ++i) {
+    const Instruction& each = code[i];
+    if (const Loop run = loops[i]) {
+      run(slots, each, count);
+    } else if (program.is_wide[each.result]) {
+      execute_special<double>(each, level, first, count, log_weights);
     } else {
-      execute_special(each, level, first, count, log_weights);
+      execute_special<T>(each, level, first, count, log_weights);
     }
   }
 }
 
 template <class T>
+template <class U>
 void Machine<T>::execute_special(const Instruction& instruction, Level level, Index first, int count,
                                  const T* log_weights) {
-  using V = Vector<T>;
-  T* const out = slots_[instruction.result];
-  const Operand<T> a{slots_[instruction.a], -Index(instruction.a < program.first_uniform)};
-  const Operand<T> b{slots_[instruction.b], -Index(instruction.b < program.first_uniform)};
+  using V = Vector<U>;
+  U* const out = slot<U>(instruction.result);
+  const Operand<U> a{slot<U>(instruction.a), -Index(instruction.a < program.first_uniform)};
+  const Operand<U> b{slot<U>(instruction.b), -Index(instruction.b < program.first_uniform)};
   const auto write = [=](auto vector) PRL_BODY {
-    for (int i = 0; i < count; i += kLanes<T>) store(out + i, vector(i));
+    for (int i = 0; i < count; i += kLanes<U>) store(out + i, vector(i));
   };
   const auto count_from = [=](Index start) {
-    write([=](int i) PRL_BODY { return iota<T>() + T(start + i); });
+    write([=](int i) PRL_BODY { return iota<U>() + U(start + i); });
   };
   const auto stream = [&] {
     return draw_stream(stream_, call_.time + step_, Index(instruction.immediate) + 1);
   };
-  const auto array = [&](Operand<T> operand, int which) -> const T* {
+  const auto array = [&](Operand<U> operand, int which) -> const U* {
     if (operand.mask) return operand.data;
-    fill(spread_ + which * block, padded(count), operand[0]);
-    return spread_ + which * block;
+    U* const spread = static_cast<U*>(spread_) + which * block;
+    fill(spread, padded(count), operand[0]);
+    return spread;
   };
-  const auto is_used = [=](int i) PRL_BODY { return iota<T>() < T(count - i); };
+  const auto is_used = [=](int i) PRL_BODY { return iota<U>() < U(count - i); };
 
   switch (instruction.operation) {
     case Operation::time:
@@ -156,7 +204,7 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
     case Operation::particle:
       return count_from(first);
     case Operation::uniform:
-      return write([=, state = stream()](int i) PRL_BODY { return open_uniforms(T{}, state, first + i); });
+      return write([=, state = stream()](int i) PRL_BODY { return open_uniforms(U{}, state, first + i); });
     case Operation::normal: {
       const std::uint64_t state = stream();
       for (int i = 0; i < count; i += kGroup) normal_block(state, (first + i) / kGroup, out + i);
@@ -173,7 +221,7 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
       return with_element(plan_.tables[site.table].first, [&](auto zero) {
         const auto* table =
             at<decltype(zero)>(call_.tables[site.table], site.starts[site.starts.size() > 1 ? filter_ : 0]);
-        const auto read = [&](int i) PRL_BODY { return T(table[element_of(site, a[i]) * site.stride]); };
+        const auto read = [&](int i) PRL_BODY { return U(table[element_of(site, a[i]) * site.stride]); };
         if (!a.mask) return write([value = splat(read(0))](int) PRL_BODY { return value; });
         for (int i = 0; i < count; ++i) out[i] = read(i);
       });
@@ -186,17 +234,17 @@ void Machine<T>::execute_special(const Instruction& instruction, Level level, In
         return;
       }
       V sum{};
-      for (int i = 0; i < count; i += kLanes<T>) sum += is_used(i) ? b.vector(i) : V{};
+      for (int i = 0; i < count; i += kLanes<U>) sum += is_used(i) ? b.vector(i) : V{};
       sums[element_of(site, a[0])] += sum_lanes(sum);
       return;
     }
     default: {
       const auto fails = [&](int i) PRL_BODY { return ~(magnitude(a.vector(i)) < b.vector(i)) & is_used(i); };
       decltype(fails(0)) failed{};
-      for (int i = 0; i < count; i += kLanes<T>) failed |= fails(i);
+      for (int i = 0; i < count; i += kLanes<U>) failed |= fails(i);
       if (!any_lane(failed)) return;
       const bool weighs = level == kParticleLevel && program.outputs;
-      const T* const increments = weighs ? slots_[program.inputs + program.outputs - 1] : nullptr;
+      const T* const increments = weighs ? slot<T>(program.inputs + program.outputs - 1) : nullptr;
       for (int i = 0; i < count; ++i) {
         if (std::abs(a[i]) < b[i] || (log_weights && !(log_weights[i] > -kInfinity<T>))) continue;
         if (increments && increments[i] == -kInfinity<T>) continue;

@@ -40,20 +40,24 @@ struct Fault {
   }
 };
 
+// One pointwise operation, on arrays of the type that it was made for.
+using Loop = void (*)(void* const* slots, const Instruction& instruction, Index count);
+
 // Runs one program on one thread.
 template <class T>
 class Machine {
  public:
-  using Loop = void (*)(T* out, const T* a, const T* b, const T* c, Index count);
-
   Machine(const Program& program, const FilterPlan& plan, const FilterCall& call);
 
   // Brings the uniforms up to date.
   PRL_INLINE void seek(const Place& place) {
     if (place.filter != filter_ || place.step < span_begin_ || place.step >= span_end_) start_span(place);
     step_ = place.step;
-    for (const auto& [from, to] : program.broadcasts)
-      store(slots_[to], splat(slots_[from][step_ - span_begin_]));
+    for (const auto& [from, to] : program.broadcasts) {
+      const Index lane = step_ - span_begin_;
+      program.is_wide[to] ? store(slot<double>(to), splat(slot<double>(from)[lane]))
+                          : store(slot<T>(to), splat(slot<T>(from)[lane]));
+    }
   }
 
   // Runs the particles' code on `count` of them, at most `block`. Inputs and outputs must be in place.
@@ -62,11 +66,21 @@ class Machine {
     execute(kParticleLevel, first, count, log_weights);
   }
 
+  // The same in so many pieces, before each of which it calls between(piece).
+  template <class Between>
+  PRL_INLINE void run(Index first, int count, const T* log_weights, int pieces, Between between) {
+    const int size = int(ceil_div(Index(loops_[kParticleLevel].size()), pieces));
+    for (int piece = 0; piece < pieces; ++piece) {
+      between(piece);
+      execute(kParticleLevel, first, count, log_weights, piece * size, (piece + 1) * size);
+    }
+  }
+
   // The machine's own array for an input, which is then read from there.
-  T* own_input(int input) { return slots_[input] = registers_ + Index(input) * block; }
+  T* own_input(int input) { return static_cast<T*>(slots_[input] = registers_ + Index(input) * block); }
   void set_input(int input, T* array) { slots_[input] = array; }
   void set_output(int output, T* array) { slots_[program.inputs + output] = array; }
-  bool pauses() const { return *slots_[program.pause] != 0; }
+  bool pauses() const { return *slot<T>(program.pause) != 0; }
 
   const Program& program;
   const int block;
@@ -75,16 +89,23 @@ class Machine {
  private:
   static constexpr int kSpan = 64;  // steps whose series are computed together
 
+  template <class U>
+  PRL_INLINE U* slot(int number) const {
+    return static_cast<U*>(slots_[number]);
+  }
+
   void start_span(const Place& place);
-  void execute(Level level, Index first, int count, const T* log_weights);
+  void execute(Level level, Index first, int count, const T* log_weights, int begin = 0, int end = INT32_MAX);
+  template <class U>
   void execute_special(const Instruction& instruction, Level level, Index first, int count,
                        const T* log_weights);
 
   const FilterPlan& plan_;
   const FilterCall& call_;
-  Scratch<T> memory_;
-  T *registers_, *spread_;
-  std::vector<T*> slots_;
+  Scratch<char> memory_;
+  T* registers_;
+  void* spread_;  // two blocks, for the parameters of a draw
+  std::vector<void*> slots_;
   std::array<std::vector<Loop>, kLevels> loops_;  // for each instruction
   Index filter_ = -1, step_ = 0, span_begin_ = 0, span_end_ = 0;
   std::uint64_t stream_ = 0;

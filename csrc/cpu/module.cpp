@@ -58,8 +58,8 @@ PYBIND11_MODULE(_cpu, module) {
 
   module.attr("operations") = kOperationNames;
   py::class_<Program>(module, "Program")
-      .def(py::init<const std::array<int, 5>&, std::vector<double>, const std::array<Program::Code, kLevels>&,
-                    std::vector<std::pair<int, int>>, int>());
+      .def(py::init<const std::array<int, 5>&, const std::vector<int>&, std::vector<double>,
+                    const std::array<Program::Code, kLevels>&, std::vector<std::pair<int, int>>, int>());
   py::class_<Stage>(module, "Stage").def(py::init<Program, std::optional<Program>, std::optional<Program>>());
   py::class_<Site>(module, "Site").def(py::init<int, Index, Index, std::vector<Index>, Index>());
   using Arrays = std::vector<FilterPlan::Array>;

@@ -33,33 +33,44 @@ int count_columns(const std::vector<FilterPlan::Array>& leaves) {
 #define PRL_NAME(name, ...) #name,
 const std::vector<const char*> kOperationNames = {PRL_POINTWISE(PRL_NAME) PRL_SPECIAL(PRL_NAME)};
 
-Program::Program(const std::array<int, 5>& counts, std::vector<double> constants_,
-                 const std::array<Code, kLevels>& listing, std::vector<std::pair<int, int>> broadcasts_,
-                 int pause_)
+Program::Program(const std::array<int, 5>& counts, const std::vector<int>& wide,
+                 std::vector<double> constants_, const std::array<Code, kLevels>& listing,
+                 std::vector<std::pair<int, int>> broadcasts_, int pause_)
     : constants(std::move(constants_)), broadcasts(std::move(broadcasts_)), pause(pause_) {
   for (const int count : counts) require(within(count, 0, kMostSlots), "slot counts");
   inputs = counts[0], outputs = counts[1];
   first_series = inputs + outputs + counts[2], first_uniform = first_series + counts[3];
   slots = first_uniform + counts[4];
   require(Index(constants.size()) <= counts[4] && within(pause, first_uniform, slots), "uniforms");
-  for (const auto& [from, to] : broadcasts)
+  is_wide.resize(slots);
+  for (const int slot : wide) {
+    require(within(slot, inputs + outputs, slots) && slot != pause, "types");
+    is_wide[slot] = true;
+  }
+  for (const auto& [from, to] : broadcasts) {
     require(within(from, first_series, first_uniform) && within(to, first_uniform, slots), "broadcasts");
+    require(is_wide[from] == is_wide[to], "types");
+  }
 
   const int begin[] = {first_uniform, first_series, 0}, end[] = {slots, first_uniform, first_series};
   std::vector<bool> is_read(inputs);
   for (int level = 0; level < kLevels; ++level) {
-    for (const auto& [number, result, a, b, c, immediate] : listing[level]) {
+    for (const auto& [number, result, a, b, c, d, e, immediate] : listing[level]) {
       const auto operation = Operation(number);
       require(within(number, 0, int(Operation::kCount)) && immediate >= 0, "operations");
       require(within(result, std::max(begin[level], inputs), end[level]), "results");
-      for (const int operand : {a, b, c}) {
+      for (const int operand : {a, b, c, d, e}) {
         require(within(operand, begin[level], end[level]) || within(operand, first_uniform, slots),
                 "operands");
+        const bool converts = operation == Operation::copy && operand == a;
+        require(is_wide[operand] == is_wide[result] || converts || operand >= first_uniform, "types");
         if (operand < inputs) is_read[operand] = true;
       }
+      if (operation == Operation::dot_add || operation == Operation::sub_dot)
+        require(b < first_uniform && d < first_uniform, "operands");
       if (operation >= Operation::time && operation != Operation::load && operation != Operation::check)
         require(level == (operation <= Operation::position ? kStepLevel : kParticleLevel), "levels");
-      code[level].push_back({operation, result, a, b, c, immediate});
+      code[level].push_back({operation, result, a, b, c, d, e, immediate});
     }
   }
   for (int input = 0; input < inputs; ++input) {

@@ -12,7 +12,8 @@
 
 namespace prl {
 
-// X(name, how many operands, the result for vectors a, b and c). Truth is 1 and falsehood 0.
+// X(name, how many operands, the result for vectors a to e). Truth is 1 and falsehood 0. Of five
+// operands, b and d are not uniform.
 #define PRL_POINTWISE(X)                    \
   X(copy, 1, a)                             \
   X(add, 2, a + b)                          \
@@ -22,6 +23,9 @@ namespace prl {
   X(mul_add, 3, (a * b) + c)                \
   X(mul_sub, 3, (a * b) - c)                \
   X(sub_mul, 3, c - a * b)                  \
+  X(add_add, 3, a + b + c)                  \
+  X(dot_add, 5, (a * b) + ((c * d) + e))    \
+  X(sub_dot, 5, e - c * d - a * b)          \
   X(times, 2, times(a, b))                  \
   X(times_add, 3, a == 0 ? c : (a * b) + c) \
   X(neg, 1, -a)                             \
@@ -72,7 +76,7 @@ extern const std::vector<const char*> kOperationNames;
 
 struct Instruction {
   Operation operation;
-  int result, a, b, c, immediate;
+  int result, a, b, c, d, e, immediate;
 };
 
 // Code runs once a filter, once a step with a lane for each step, or with a lane for each particle.
@@ -80,12 +84,15 @@ enum Level : int { kFilterLevel, kStepLevel, kParticleLevel, kLevels };
 
 // Slots are numbered in this order: inputs, outputs and registers, with a lane for each particle; series,
 // with a lane for each step; and uniforms, whose lanes are equal. The first uniforms are the constants.
+// The `wide` slots hold doubles even in a filter of floats. An instruction works in the type of its result,
+// and only `copy` converts.
 struct Program {
-  using Code = std::vector<std::array<int, 6>>;
-  Program(const std::array<int, 5>& slots, std::vector<double> constants,
+  using Code = std::vector<std::array<int, 8>>;
+  Program(const std::array<int, 5>& slots, const std::vector<int>& wide, std::vector<double> constants,
           const std::array<Code, kLevels>& code, std::vector<std::pair<int, int>> broadcasts, int pause);
 
   int inputs, outputs, first_series, first_uniform, slots;
+  std::vector<char> is_wide;  // for each slot
   std::vector<double> constants;
   std::array<std::vector<Instruction>, kLevels> code;
   std::vector<std::pair<int, int>> broadcasts;  // each step copies its lane of a series to a uniform
@@ -96,7 +103,8 @@ struct Program {
 // One kind of step. A particle is `columns` numbers.
 struct Stage {
   // From a particle, and its favour if there is a look-ahead, to the new particle, the draws that `backward`
-  // needs, and the log-increment. With no inputs, it starts the filter.
+  // needs, and the log-increment. With no inputs, it starts the filter. The new particle may lie where the
+  // old one does.
   Program advance;
   // From a particle to its favour, twice: to keep, and as a log-increment.
   std::optional<Program> look_ahead;

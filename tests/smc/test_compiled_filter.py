@@ -1,8 +1,6 @@
 """The compiled filter against exact filters and against the eager one."""
 
 import math
-import os
-import random
 import signal
 import threading
 
@@ -13,7 +11,6 @@ import torch.distributions as D
 from particlerl import _cpu, smc
 from particlerl.ops.backends import cpu
 from particlerl.ops.methods import METHODS
-from particlerl.ops.private import tree_flatten
 from particlerl.smc import compiled
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -230,110 +227,6 @@ def test_every_field_of_every_state_is_consistent(kind, count):
     check_fields(kind, count)
 
 
-class Random:
-    """A random program. Its state is two vectors and an integer, and it draws nothing."""
-
-    UNARY = (
-        torch.sin,
-        torch.tanh,
-        torch.neg,
-        torch.abs,
-        torch.sigmoid,
-        lambda x: (x * x + 1).log(),
-        lambda x: x.flip(-1),
-    )
-    BINARY = torch.add, torch.sub, torch.mul, torch.maximum, torch.logaddexp, lambda a, b: a / (b * b + 1)
-
-    def __init__(self, seed, batch, device):
-        self.seed = seed
-        shapes = (), (3,), (*batch, 1, 3), (3, 3), (11, 3), (2, 3), (9, *batch, 1, 3)
-        self.tensors = [
-            torch.randn(shape, dtype=torch.float64).to(device).requires_grad_() for shape in shapes
-        ]
-
-    def pool(self, t, x, salt):
-        rng, (scalar, vector, own, matrix, long, short, timed) = random.Random(self.seed + salt), self.tensors
-        level = x["level"]
-        pool = [
-            *x["pair"],
-            vector * scalar,
-            own,
-            long[level],
-            short[level % 2],
-            timed[t],
-            long.cumsum(0)[t - 1],
-        ]
-        for _ in range(rng.randrange(4, 16)):
-            a, b = rng.choice(pool), rng.choice(pool[-4:])
-            match rng.randrange(8):
-                case 0 | 1:
-                    pool.append(rng.choice(self.UNARY)(b))
-                case 2 | 3 | 4:
-                    pool.append(rng.choice(self.BINARY)(a, b))
-                case 5:
-                    pool.append(
-                        b @ matrix if rng.random() < 0.5 else b.softmax(-1) * rng.choice([-1, 0, 0.5, 3])
-                    )
-                case 6:
-                    pool.append(torch.where(a.detach() > 0.1, a.detach() * (t % 3), b))
-                case 7:
-                    pool.append(b.clone())
-                    pool[-1][..., rng.randrange(3)] *= scalar.exp()
-        return [value + 0 * pool[0] for value in pool[-3:]]
-
-    def initial(self):
-        raise NotImplementedError
-
-    def transition(self, t, x):
-        a, b, c = self.pool(t, x, 0)
-        return {
-            "pair": (a.tanh(), x["pair"][0] + b.sin()),
-            "level": (x["level"] * 3 + (c.detach().sum(-1) > 0.1)) % 11,
-        }
-
-    def observation(self, t, x):
-        a, b, c = self.pool(t, x, 1000)
-        return {
-            "real": D.Independent(D.Normal(a, b.sigmoid() + 0.5), 1),
-            "count": D.Poisson(c.sum(-1).sin() + 2),
-        }
-
-
-def check_random_program(seed, device="cpu"):
-    torch.manual_seed(seed)
-    batch, count = [(), (2,), (2, 3)][seed % 3], [1, 5, 40, 300][seed % 4]
-    model, shape = Random(seed, batch, device), (*batch, count)
-    particles = {
-        "pair": tuple(torch.randn(2, *shape, 3).double().to(device)),
-        "level": torch.randint(11, shape).to(device),
-    }
-    log_weights = torch.randn(shape).double().log_softmax(-1).to(device)
-    indices, zeros = smc.state.identity(shape, device), log_weights.new_zeros(batch)
-    state = smc.State(1, zeros + 3, particles, log_weights, particles, log_weights, zeros, indices, indices)
-    series = {
-        "real": torch.randn(6, *batch, 3).double(),
-        "count": torch.poisson(torch.full((6, *batch), 2.0)).double(),
-    }
-    if seed % 2:
-        series["real"][1, ..., 0] = series["count"][2] = series["real"][4] = series["count"][5] = math.nan
-    series, results = {name: leaf.to(device) for name, leaf in series.items()}, []
-    for compile in False, True:
-        run = smc.ParticleFilter(model, count, batch_shape=batch, ess_threshold=0, compile=compile).run(
-            series, state, history=True
-        )
-        total = (run.log_likelihood * torch.arange(1, math.prod(batch) + 1, device=device).view(batch)).sum()
-        gradients = [torch.zeros_like(x) for x in model.tensors]
-        if total.requires_grad:
-            gradients = torch.autograd.grad(total, model.tensors, materialize_grads=True)
-        results.append(tree_flatten([run.state[1:9], run.history[1:], list(gradients)])[0])
-    torch.testing.assert_close(*results, rtol=1e-8, atol=1e-8)
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PARTICLERL_RANDOM_PROGRAMS", 36))))
-def test_a_random_program_runs_as_it_does_eagerly(seed):
-    check_random_program(seed)
-
-
 class Recorded(Linear):
     """Keeps its noise, so that a path can be differentiated again."""
 
@@ -494,6 +387,36 @@ def test_integers_beyond_float32_stay_exact():
     assert particle_filter.run(17).state.particles.tolist() == [exact] * 3
     with pytest.raises(OverflowError, match=r"(?s)t = 19.*7 \* x \+ t"):
         particle_filter.run(22)
+
+
+@pytest.mark.parametrize("rates", ["own", "table"])
+def test_float32_particles_keep_what_is_float64_in_float64(rates):
+    """The terms of this density are near 1e8, and cancel."""
+
+    class Large(Linear):
+        def observation(self, t, x):
+            return D.Poisson(
+                1e7 + 3e3 * x.sign() if rates == "own" else torch.tensor([1e7, 1.001e7])[(x > 0).long()]
+            )
+
+    model, y = Large(), torch.tensor([10_002_000.0])
+    state = smc.ParticleFilter(model, 50, compile=True).run(y).state
+    exact = D.Poisson(model.observation(0, state.filtered_particles).rate.double()).log_prob(y.double())
+    assert state.particles.dtype is torch.float32
+    assert abs(state.log_likelihood - exact.exp().mean().log()) < 1e-5
+
+
+def test_a_bound_filter_sees_a_zero_of_a_matrix_change():
+    class Mixed(Counter):
+        matrix = torch.eye(2)
+
+        def weigh(self, t, x, y):
+            return (x[:, None] * torch.ones(2) @ self.matrix)[:, 0]
+
+    bound = compiled.bind(smc.ParticleFilter(Mixed(), 3), 1)
+    assert bound.log_likelihood() == pytest.approx(1)
+    Mixed.matrix[1, 0] = 4
+    assert bound.log_likelihood() == pytest.approx(5)
 
 
 def test_a_bound_filter_sees_what_is_written_into_its_parameters():

@@ -55,9 +55,17 @@ class Case:
             POINTWISE + DRAWN * 2 + ["accumulate"] * 9 * backward,
         )
 
+        pause, broadcast = rng.choice([uniforms[0], uniforms[0], uniforms[-1]]), (series, uniforms[-1])
+        wide = {x for x in range(inputs + outputs, sum(counts)) if rng.random() < 0.3} - {pause, *broadcast}
+
         def instruction(level, result):
-            operands = [rng.choice(rng.choice([slots[level], slots[level], uniforms])) for _ in range(3)]
-            return [*map(maybe, (CODES[rng.choice(names[level])], result, *operands, rng.randrange(4)))]
+            name = rng.choice([x for x in names[level] if level or "dot" not in x] + ["copy"] * 5)
+            alike = [x for x in slots[level] if (x in wide) == (result in wide)]
+            operands = [rng.choice(rng.choice([alike, alike, uniforms])) for _ in range(5)]
+            if "dot" in name:
+                operands[1::2] = rng.choices(alike, k=2)
+            operands[0] = rng.choice(slots[level]) if name == "copy" else operands[0]
+            return [*map(maybe, (CODES[name], result, *operands, rng.randrange(4)))]
 
         results = [
             rng.choices(uniforms, k=2),
@@ -66,11 +74,10 @@ class Case:
         ]
         code = [[instruction(level, result) for result in each] for level, each in enumerate(results)]
         if outputs and rng.random() < 0.7:  # weights that leave the filter something to resample
-            code[2].append([CODES["normal"], inputs + outputs - 1, *uniforms[:3], 9])
+            code[2].append([CODES["normal"], inputs + outputs - 1, *uniforms[:5], 9])
         constants = [0, *[rng.choice([rng.choice(ODD), rng.gauss(0, 3)]) for _ in range(5)]]
-        broadcasts = [(maybe(rng.choice(slots[1])), maybe(uniforms[-1]))]
-        pause = rng.choice([uniforms[0], uniforms[0], uniforms[-1]])
-        return _cpu.Program([*map(maybe, counts)], constants, code, broadcasts, maybe(pause))
+        counts, wide, broadcast = ([*map(maybe, each)] for each in (counts, wide, broadcast))
+        return _cpu.Program(counts, wide, constants, code, [broadcast], maybe(pause))
 
     def plan(self):
         rng, columns, stages = self.rng, sum(width for _, width in self.leaves), []

@@ -123,6 +123,16 @@ def test_the_next_run_sees_a_change_of(name):
     assert level_of(model) == pytest.approx(2)
 
 
+def test_the_next_run_sees_a_change_of_what_only_the_filter_reads():
+    model = Base()
+    model.initial, model.transition, model.weigh = lambda: 0.0, lambda t, x: x + 1, lambda t, x, y: x
+    assert level_of(model) == pytest.approx(2)
+    model.initial_time = -1
+    assert level_of(model) == pytest.approx(3)
+    model.look_ahead = lambda t, x, y: x - math.inf
+    assert level_of(model) == -math.inf
+
+
 def test_a_model_that_is_built_anew_from_tensors_is_not_traced_again(monkeypatch):
     class Network(Base, torch.nn.Module):
         def __init__(self, level):

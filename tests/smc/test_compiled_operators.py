@@ -45,7 +45,10 @@ def table(x):
     return TABLE.to(x)
 
 
-EXPRESSIONS = """
+MIXED = "((x.double() + 1e9 - 1e9).where(x > 0, 0.1) * table(x).double()[digit(x, 20)]).exp().to(x) + x"
+
+EXPRESSIONS = f"""
+{MIXED}
 x + 2 * x.flip(-1) - 1 / (3 + x * x) - torch.add(x, x.sin(), alpha=3) + torch.rsub(x, 2, alpha=2)
 torch.stack([x.exp(), x.expm1(), x.abs().log(), x.abs().log1p(), x.exp2(), x.abs().log2(), x.abs().log10()], -1)
 torch.stack([x.abs().sqrt(), x.abs().rsqrt(), x**2, x**3, x**-2, x.abs() ** 1.7, 2.5**x, x.abs() ** x, x**0], -1)

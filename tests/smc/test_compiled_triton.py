@@ -10,6 +10,7 @@ import test_compiled_limits as limits
 import test_compiled_operators as operators
 import torch
 from test_compiled_filter import SERIES, Auxiliary, Linear, assert_near, kalman, with_gaps
+from test_compiled_random import check_random_program
 
 from particlerl import smc
 from particlerl.ops.methods import METHODS
@@ -75,12 +76,16 @@ def test_the_gradient_is_the_score(device, kind):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_runs_as_it_does_eagerly(device, seed):
-    filters.check_random_program(seed, device)
+    check_random_program(seed, device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_are_accurate(device, dtype):
     operators.check_functions(dtype, device)
+
+
+def test_float32_and_float64_mix(device):
+    operators.check_expression(operators.MIXED, torch.float32, device)
 
 
 def test_influenza_has_its_exact_likelihood(device):

@@ -7,6 +7,7 @@
 | `calls`, `frames`, `numbers`          | The Python around the operators, and what stands for t       |
 | `pointwise`, `reductions`, `lookups`  | Torch's operators in terms of the table                      |
 | `extract`, `graph`, `gradient`        | One particle's expressions, and their derivatives            |
+| `fusion`                              | Join operations into the interpreter's longer instructions   |
 | `stages`, `snapshot`                  | Trace the filter's rules, and see when a trace is stale      |
 | `plan`, `cpu`, `gpu`, `printer`       | The back ends                                                |
 | `executable`, `runner`, `entry`       | From arguments to a call, and from its arrays to a `Run`     |

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,71 +20,99 @@ _OPCODES |= {name: _OPCODES[row.instruction] for name, row in OPERATIONS.items()
 _METHODS = {method: code for code, method in enumerate(METHODS)}
 _INPUT, _OUTPUT, _REGISTER, _SERIES, _UNIFORM = range(5)  # the kinds of slot, in the order of their numbers
 
-Slot = tuple[int, int]
+
+class Slot(NamedTuple):
+    kind: int
+    number: int
+    """Among those of its kind."""
+    wide: bool = False
+
+
+def _scheduled(program: Program, in_place: int) -> tuple[list[Node], list[Node]]:
+    """All nodes in their order, and one of its own for each output.
+
+    Checks follow the outputs, since they read the log-increment. The first `in_place` outputs may lie where
+    the inputs do, so one that is ready while its input is still needed waits in a register.
+    """
+    given, results = program.outputs, []
+    for i, node in enumerate(given):
+        is_own = node.level == PARTICLE and node.name != "input" and node not in given[:i]
+        results.append(node if is_own else node.graph.make("copy", [node], i))
+    nodes = in_order([program.pause, *results, *program.effects])
+    places = {node: place for place, node in enumerate(nodes)}
+    needed = {x.detail: places[node] for node in nodes for x in node.operands if x.name == "input"}
+    for i, node in enumerate(results[:in_place]):
+        if needed.get(i, -1) > places[node] and (given[i].name, given[i].detail) != ("input", i):
+            results[i] = node.graph.make("copy", [node], i)
+            nodes.append(results[i])
+    return nodes, results
 
 
 class _Assembler:
     """Gives each node a slot. A register is used again as soon as its last reader has run."""
 
-    def __init__(self, program: Program, largest: float) -> None:
-        # Checks come last, since they read the log-increment, and so an output that is a copy needs a node.
-        given, results = program.outputs, []
-        for i, node in enumerate(given):
-            is_own = node.level == PARTICLE and node.name != "input" and node not in given[:i]
-            results.append(node if is_own else node.graph.make("copy", [node], i))
-        nodes = in_order([program.pause, *results, *program.effects])
-        literals = [node for node in nodes if node.name in ("constant", "largest")]
-        self.constants = [0.0, *[largest if node.detail is None else node.detail for node in literals]]
-        self.counts = [program.inputs, len(program.outputs), 0, 0, len(self.constants)]
-        self.slots = {node: (_UNIFORM, i) for i, node in enumerate(literals, 1)}
-        self.slots |= {node: (_INPUT, node.detail) for node in nodes if node.name == "input"}
+    def __init__(self, program: Program, largest: float, in_place: int) -> None:
+        nodes, results = _scheduled(program, in_place)
+        self.counts = [program.inputs, len(program.outputs), 0, 0, 0]
+        self.wide: list[Slot] = []
         self.code: list[list[Any]] = [[], [], []]
         self.broadcasts: dict[Slot, Slot] = {}
 
+        # A constant has a slot for each type in which it is read.
+        reads = [(x, node.wide) for node in nodes for x in node.operands] + [(program.pause, False)]
+        literals = dict.fromkeys(read for read in reads if read[0].is_literal)
+        self.constants = [0.0, *[largest if node.detail is None else node.detail for node, _ in literals]]
+        self.unused, *slots = [self._new(_UNIFORM, wide) for _, wide in [(None, False), *literals]]
+        self.literals = dict(zip(literals, slots, strict=True))
+
+        self.slots = {node: Slot(_INPUT, node.detail) for node in nodes if node.name == "input"}
         last_reader = {operand: node for node in nodes for operand in node.operands}
-        outputs = {node: (_OUTPUT, i) for i, node in enumerate(results)}
-        free: list[Slot] = []
+        outputs = {node: Slot(_OUTPUT, i) for i, node in enumerate(results)}
+        free: dict[bool, list[Slot]] = {False: [], True: []}
         for node in nodes:
-            if node in self.slots:
+            if node in self.slots or node.is_literal:
                 continue
             if node.level == PARTICLE:
-                done = [self.slots[x] for x in dict.fromkeys(node.operands) if last_reader[x] is node]
-                free += [slot for slot in done if slot[0] == _REGISTER]
-                slot = outputs.get(node) or (free.pop() if free else self._new(_REGISTER))
-                if slot[0] == _REGISTER and node not in last_reader:
-                    free.append(slot)
+                spare = free[node.wide]
+                for x in dict.fromkeys(node.operands):
+                    if last_reader[x] is node and x.level == PARTICLE and self.slots[x].kind == _REGISTER:
+                        free[x.wide].append(self.slots[x])
+                slot = outputs.get(node) or (spare.pop() if spare else self._new(_REGISTER, node.wide))
+                if slot.kind == _REGISTER and node not in last_reader:
+                    spare.append(slot)
             else:
-                slot = self._new(_UNIFORM if node.level == FILTER else _SERIES)
+                slot = self._new(_UNIFORM if node.level == FILTER else _SERIES, node.wide)
             self.slots[node] = slot
-            self._emit(node.level, node.name, slot, node.operands, node.detail or 0)
-        self.pause = self._operand(program.pause, PARTICLE)
+            operands = [*[self._operand(x, node.level, node.wide) for x in node.operands], *[self.unused] * 5]
+            self.code[node.level].append((_OPCODES[node.name], [slot, *operands[:5]], node.detail or 0))
+        self.pause = self._operand(program.pause, PARTICLE, False)
 
-    def _new(self, kind: int) -> Slot:
+    def _new(self, kind: int, wide: bool) -> Slot:
+        slot = Slot(kind, self.counts[kind], wide)
         self.counts[kind] += 1
-        return kind, self.counts[kind] - 1
-
-    def _operand(self, node: Node, level: int) -> Slot:
-        slot = self.slots[node]
-        if node.level == STEP and level == PARTICLE:
-            return self.broadcasts.get(slot) or self.broadcasts.setdefault(slot, self._new(_UNIFORM))
+        self.wide += [slot] * wide
         return slot
 
-    def _emit(self, level: int, name: str, result: Slot, operands: Sequence[Node], immediate: int) -> None:
-        slots = [*[self._operand(node, level) for node in operands], *[(_UNIFORM, 0)] * 3]
-        self.code[level].append((_OPCODES[name], [result, *slots[:3]], immediate))
+    def _operand(self, node: Node, level: int, wide: bool) -> Slot:
+        slot = self.literals[node, wide] if node.is_literal else self.slots[node]
+        if node.level == STEP and level == PARTICLE:
+            return self.broadcasts.get(slot) or self.broadcasts.setdefault(
+                slot, self._new(_UNIFORM, slot.wide)
+            )
+        return slot
 
     def finish(self) -> Any:
         starts = [sum(self.counts[:kind]) for kind in range(5)]
 
         def numbers(slots: Sequence[Slot]) -> list[int]:
-            return [starts[kind] + index for kind, index in slots]
+            return [starts[slot.kind] + slot.number for slot in slots]
 
         code = [
             [(opcode, *numbers(slots), immediate) for opcode, slots, immediate in level]
             for level in self.code
         ]
-        broadcasts = [numbers(pair) for pair in self.broadcasts.items()]
-        return _cpu.Program(self.counts, self.constants, code, broadcasts, *numbers([self.pause]))
+        broadcasts, (pause,) = [numbers(pair) for pair in self.broadcasts.items()], numbers([self.pause])
+        return _cpu.Program(self.counts, numbers(self.wide), self.constants, code, broadcasts, pause)
 
 
 def _arrays(layout: Layout | None) -> list[tuple[int, int]]:
@@ -100,9 +128,12 @@ class Interpreter:
     """Runs a plan on the CPU."""
 
     def __init__(self, plan: Plan) -> None:
+        def assemble(program: Program | None, in_place: int = 0) -> Any:
+            return program and _Assembler(program, plan.largest, in_place).finish()
+
         stages = [
-            _cpu.Stage(*[program and _Assembler(program, plan.largest).finish() for program in stage])
-            for stage in plan.stages
+            _cpu.Stage(assemble(advance, plan.layout.columns), assemble(look_ahead), assemble(backward))
+            for advance, look_ahead, backward in plan.stages
         ]
         tables = [
             (ELEMENTS.get(source.dtype, ELEMENTS[torch.float64]), source.size) for source in plan.sources

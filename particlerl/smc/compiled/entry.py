@@ -18,13 +18,12 @@ from particlerl.smc.missing import may_be_missing
 from particlerl.smc.state import Run, State
 from particlerl.smc.trees import tensors
 
-_MOST_CLASSES, _MOST_TRACES = 32, 8
+_MOST_SETTINGS, _MOST_TRACES = 256, 8  # the settings include the length of the series
 
 
 class _Entry(NamedTuple):
     """A trace, and how to tell whether it serves a model."""
 
-    settings: tuple[Any, ...]
     names: frozenset[str]
     tokens: list[Any]
     positions: list[int]
@@ -32,7 +31,7 @@ class _Entry(NamedTuple):
     executable: Executable | GradientError
 
 
-_entries: dict[type, list[_Entry]] = {}
+_entries: dict[tuple[Any, ...], list[_Entry]] = {}
 
 
 def _check_device(device: torch.device) -> None:
@@ -63,20 +62,20 @@ def _problem(particle_filter: Any, observations: Any, state: State | None) -> Pr
 
 def _look_up(problem: Problem) -> tuple[Executable, list[Tensor]]:
     """An executable for the model as it is now, and its inputs."""
-    settings = *problem[2:], torch.is_grad_enabled(), torch.get_default_dtype(), validates()
-    roots, entries = (problem.model, problem.observations), _entries.get(type(problem.model), [])
+    modes = torch.is_grad_enabled(), torch.get_default_dtype(), validates()
+    settings = type(problem.model), *problem[2:], *modes
+    roots, entries = (problem.model, problem.observations), _entries.get(settings, [])
     names, assumes = None, True
     for entry in entries:
-        if entry.settings == settings:
-            if entry.names is not names:
-                names, snapshot = entry.names, Snapshot(roots, entry.names)
-            if snapshot.tokens == entry.tokens:
-                if isinstance(entry.executable, GradientError):
-                    raise GradientError(str(entry.executable))
-                inputs = [snapshot.tensors[position] for position in entry.positions]
-                if entry.executable.serves(inputs):
-                    return entry.executable, inputs
-                assumes = False
+        if entry.names is not names:
+            names, snapshot = entry.names, Snapshot(roots, entry.names)
+        if snapshot.tokens == entry.tokens:
+            if isinstance(entry.executable, GradientError):
+                raise GradientError(str(entry.executable))
+            inputs = [snapshot.tensors[position] for position in entry.positions]
+            if entry.executable.serves(inputs):
+                return entry.executable, inputs
+            assumes = False
 
     traced = trace(problem, assumes)
     result = traced.refusal or Executable(problem, traced)
@@ -85,10 +84,10 @@ def _look_up(problem: Problem) -> tuple[Executable, list[Tensor]]:
     positions = {id(tensor): position for position, tensor in enumerate(snapshot.tensors)}
     # A model that reads a tensor from where no snapshot looks is traced for every run.
     if all(id(tensor) in positions for tensor in traced.inputs):
-        entry = _Entry(settings, names, snapshot.tokens, [positions[id(x)] for x in traced.inputs], result)
-        if len(_entries) >= _MOST_CLASSES:
+        entry = _Entry(names, snapshot.tokens, [positions[id(x)] for x in traced.inputs], result)
+        if len(_entries) >= _MOST_SETTINGS:
             _entries.clear()
-        _entries[type(problem.model)] = [entry, *entries[: _MOST_TRACES - 1]]
+        _entries[settings] = [entry, *entries[: _MOST_TRACES - 1]]
     if isinstance(result, GradientError):
         raise GradientError(str(result))
     return result, traced.inputs

@@ -52,7 +52,10 @@ class Executable:
         )
         self._back_ends: dict[tuple[bool, ...], Callable[[Call], tuple[int, int]]] = {}
         self._makers: dict[tuple[int, ...], list[Callable[[], Tensor]]] = {}
-        self._converts = any(source.dtype not in ELEMENTS for source in self.plan.sources)
+        self._build = self.layout.builder()
+        self._converts = self.device.type != "cpu" or any(
+            source.dtype not in ELEMENTS for source in self.plan.sources
+        )
         self.has_narrow_leaves = any(leaf.dtype not in ELEMENTS for leaf in self.layout.leaves)
         self.new_log_likelihood = self._maker(self.batch, torch.float64)
 
@@ -64,7 +67,7 @@ class Executable:
         """What the programs read."""
         made: dict[Source, Tensor] = {}
         tables = [source.make(inputs, made) for source in self.plan.sources]
-        if self._converts or self.device.type != "cpu":
+        if self._converts:
             return [x.to(self.device, x.dtype if x.dtype in ELEMENTS else torch.float64) for x in tables]
         return tables
 
@@ -107,7 +110,7 @@ class Executable:
     def to_state(self, time: int, record: Sequence[Any]) -> State:
         """The state whose arrays those are."""
         log_likelihood, died_at, ess, log_weights, filtered_log_weights, ancestors, parents, *leaves = record
-        build, half = self.layout.build, len(leaves) // 2
+        build, half = self._build, len(leaves) // 2
         particles, filtered = build(leaves[:half]), build(leaves[half:])
         return State(
             time, log_likelihood, particles, log_weights, filtered, filtered_log_weights,

@@ -35,6 +35,17 @@ class Site(NamedTuple):
     starts: tuple[int, ...]
 
 
+def _largest(node: Node) -> float:
+    """A bound on a node's magnitude, where one is plain to see."""
+    if node.name == "constant":
+        return abs(node.detail)
+    if node.name == "where" and 0 < node.choices <= 8:
+        return max(map(_largest, node.operands[1:]), key=lambda size: math.inf if math.isnan(size) else size)
+    if node.name in ("add", "sub") and node.operands[0].is_truth and node.operands[1].name == "constant":
+        return 1 + abs(node.operands[1].detail)
+    return 1 if node.is_truth else math.inf
+
+
 class Catalogue:
     """The nodes, sites and faults that the programs of one filter share."""
 
@@ -72,7 +83,8 @@ class Extractor:
         """The expression of each element of the event, for an array `[*batch, K, *event]`."""
         rank = len(self.shape)
         numbers = np.broadcast_to(array.numbers, (*self.shape, *array.shape[rank:]))
-        return [self._node(column, line) for column in numbers.reshape(len(self._lanes), -1).T]
+        columns = numbers.reshape(len(self._lanes), -1).T
+        return [self.graph.convert(self._node(column, line), False) for column in columns]
 
     def require(self, valid: Array, fault: Fault, optional: bool) -> None:
         """Adds the checks that all of `valid`, of any shape, is true."""
@@ -92,9 +104,9 @@ class Extractor:
 
     def _check(self, size: Node, limit: Any, fault: Fault) -> None:
         limit = self.graph.constant(limit)
-        if size.name != "constant" or not abs(size.detail) < (limit.detail or 2**24):
+        if not _largest(size) < (limit.detail or 2**24):
             number = self.catalogue.number(self.catalogue.faults, fault, fault)
-            self.checks[self.graph.make("check", (size, limit), number)] = None
+            self.checks[self.graph.apply("check", size, limit, detail=number)] = None
 
     def _node(self, column: np.ndarray, line: Line | None) -> Node:
         """Runs `_build` on a stack of its own, since an expression may be deeper than Python's."""
@@ -146,7 +158,7 @@ class Extractor:
         operands = []
         for operand in self._operands[record.first]:
             operands.append(operand if type(operand) is Node else (yield operand[offsets], line))
-        self.catalogue.wide |= record.wide
+        operands = [self.graph.convert(operand, record.wide) for operand in operands]
         node = self._nodes[key] = self._make(record, offsets, operands, user)
         self.catalogue.lines.setdefault(node, user if record.name == "constant" else line)
         return node
@@ -194,6 +206,7 @@ class Extractor:
         if np.count_nonzero(drawn) - before < len(offsets):
             raise CompileError("particles share this draw, but each must make its own", record.line)
         self.draws += 1
+        self.catalogue.wide |= record.wide
         return graph.make(name, operands, self.draws - 1)
 
     def _by_filter(self, values: np.ndarray) -> np.ndarray:
@@ -207,7 +220,9 @@ class Extractor:
 
     def _load(self, site: Site, index: Node, line: Line | None) -> Node:
         number = self.catalogue.number(self.catalogue.sites, site, (site.source.key, *site[1:]))
-        node, dtype = self.graph.make("load", (index,), number), site.source.dtype
+        if (dtype := site.source.dtype) is torch.float64:
+            self.graph.wide_sites.add(number)
+        node = self.graph.apply("load", index, detail=number)
         if dtype.is_complex:
             raise CompileError("complex numbers cannot be compiled", line)
         return node if dtype.is_floating_point or dtype.itemsize < 4 else self._exact(node, line)

@@ -41,6 +41,7 @@ def differentiate(
 
     def add(node: Node, adjoint: Node) -> None:
         if node in active and not adjoint.is_constant(0):
+            adjoint = graph.convert(adjoint, node.wide)
             adjoints[node] = adjoints[node] + adjoint if node in adjoints else adjoint
 
     seeds = [graph.make("input", (), ("adjoint", i)) for i in range(len(carried) + 1)]
@@ -52,7 +53,7 @@ def differentiate(
             continue
         adjoint, operands = adjoints[node], [values[operand] for operand in node.operands]
         if node.name == "load":
-            accumulations.append(graph.make("accumulate", (operands[0], adjoint), node.detail))
+            accumulations.append(graph.apply("accumulate", operands[0], adjoint, detail=node.detail))
         elif node.name == "score":  # a draw that rounding has put outside its own support has none
             add(node.operands[0], (abs(operands[0]) < float("inf")).where(adjoint, 0))
         elif node.name == "where":

@@ -15,6 +15,8 @@ _LEVELS = {"time": STEP, "position": STEP} | dict.fromkeys(
     ("input", "particle", "copy", "accumulate", *DRAWS), PARTICLE
 )
 _COMMUTATIVE = frozenset({"add", "mul", "eq", "ne", "and", "or", "maximum", "minimum"})
+_TRUTHS = frozenset({"lt", "le", "eq", "ne", "and", "or"})
+_NEVER_ROUND = _TRUTHS | {"where", "neg", "abs", "maximum", "minimum", "floor", "round"}
 _LONGEST_CHOICE = 3
 
 
@@ -24,14 +26,18 @@ class Node(Arithmetic):
     Besides the table's operations there are the interpreter's special ones, `constant`, `input`, and three
     that only the gradient sees: `detach`; `score`, which is x - detach(x); and `opaque`, whose derivative
     is unknown. `largest` is the bound on the integers that the program's type holds.
+
+    A `wide` node is computed in float64, even where the particles are float32. So are its operands, but for
+    that of `widen`. A literal takes the type of whatever reads it.
     """
 
-    __slots__ = ("choices", "detail", "graph", "level", "name", "number", "operands")
+    __slots__ = ("choices", "detail", "graph", "level", "name", "number", "operands", "wide")
 
     def __init__(self, graph: "Graph", name: str, operands: tuple["Node", ...], detail: Any) -> None:
         self.graph, self.name, self.operands, self.number = graph, name, operands, len(graph.nodes)
         self.detail = detail  # a constant's value, or which input, draw, site or fault
         self.level: int = max([_LEVELS.get(name, FILTER), *[operand.level for operand in operands]])
+        self.wide: bool = graph.is_wide(name, operands, detail)
         self.choices = 0  # how many conditions it takes to choose it from values that all particles share
         if name == "where" and operands[0].level == PARTICLE and operands[1].level < PARTICLE:
             rest = operands[2]
@@ -43,7 +49,20 @@ class Node(Arithmetic):
     @property
     def is_truth(self) -> bool:
         """Whether it is surely 0 or 1."""
-        return self.name in ("lt", "le", "eq", "ne", "and", "or")
+        return self.name in _TRUTHS or (self.name in ("widen", "narrow") and self.operands[0].is_truth)
+
+    @property
+    def is_literal(self) -> bool:
+        return self.name in ("constant", "largest")
+
+    @property
+    def fits_float32(self) -> bool:
+        """Whether `narrow` surely leaves its value as it is."""
+        if self.name == "constant":
+            return not math.isfinite(self.detail) or (
+                abs(self.detail) < 1e38 and float(np.float32(self.detail)) == self.detail
+            )
+        return not self.wide or self.name == "widen" or self.is_truth
 
     def is_constant(self, value: float) -> bool:
         return self.name == "constant" and self.detail == value
@@ -54,6 +73,32 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: dict[tuple[Any, ...], Node] = {}
+        self.wide_sites: set[int] = set()
+        self._mixes = True
+
+    def forget_types(self) -> None:
+        """For particles in float64. No node is `wide` from now on, and `apply` drops the conversions."""
+        self._mixes = False
+        self.wide_sites.clear()
+        for node in self.nodes.values():
+            node.wide = False
+
+    def is_wide(self, name: str, operands: Sequence[Node], detail: Any) -> bool:
+        if name == "load":
+            return detail in self.wide_sites
+        return name == "widen" or (name != "narrow" and any([operand.wide for operand in operands]))
+
+    def convert(self, node: Node, wide: bool) -> Node:
+        """The node in float64, or else in the particles' type."""
+        if node.wide == wide or node.is_literal or not self._mixes:
+            return node
+        if node.name == "widen" or (node.name == "narrow" and node.is_truth):
+            return node.operands[0]
+        if not wide and node.name == "where":
+            condition, _, other = node.operands
+            if condition.fits_float32 and (other.name == "constant" or 0 < node.choices <= _LONGEST_CHOICE):
+                return self.apply("where", *[self.convert(operand, False) for operand in node.operands])
+        return self.make("widen" if wide else "narrow", [node])
 
     def make(self, name: str, operands: Sequence[Node] = (), detail: Any = None) -> Node:
         """The node, as it is."""
@@ -69,9 +114,16 @@ class Graph:
         if name in OPERATIONS and all(operand.name == "constant" for operand in operands):
             with np.errstate(all="ignore"):
                 return self.constant(OPERATIONS[name].value(*[np.float64(x.detail) for x in operands]))
+        if name in ("widen", "narrow"):
+            return self.convert(operands[0], name == "widen")
+        wide = self.is_wide(name, operands, detail)
+        if wide and name in _NEVER_ROUND and all(operand.fits_float32 for operand in operands):
+            return self.convert(self.apply(name, *[self.convert(x, False) for x in operands]), True)
+        operands = [self.convert(operand, wide) for operand in operands]
         if name in _COMMUTATIVE:
             operands.sort(key=lambda operand: (operand.name == "constant", operand.number))
-        return self._simplify(name, *operands) or self.make(name, operands, detail)
+        simpler = self._simplify(name, *operands)
+        return self.make(name, operands, detail) if simpler is None else self.convert(simpler, wide)
 
     def _simplify(self, name: str, *operands: Node) -> Node | None:
         subject: Any = name, *operands
@@ -110,12 +162,18 @@ class Graph:
                 return self.apply(name, a, -b)
             case "log", Node(name="exp", operands=[a]):
                 return a
+            case "floor" | "round" | "abs", a if a.is_truth:
+                return a
+            case "lt", a, b if a.is_truth and b.is_constant(0):
+                return b
             case "detach", Node(name="constant" | "detach") as a:
                 return a
             case "where", Node(name="constant", detail=condition), a, b:
                 return a if condition else b
             case "where", _, a, b if a is b:
                 return a
+            case "where", condition, a, b if condition.is_truth and a.is_constant(1) and b.is_constant(0):
+                return condition
             case "where", Node(name="eq", operands=[condition, zero]), a, b if zero.is_constant(0):
                 return condition.where(b, a)
             case "eq", Node(name="eq", operands=[a, zero]), b if (
@@ -126,13 +184,19 @@ class Graph:
 
     def _choose_last(self, name: str, operands: Sequence[Node]) -> Node | None:
         """f(table[s]) is f(table)[s], which leaves f to be computed once for all particles."""
-        own = [operand for operand in operands if operand.level == PARTICLE]
+        own = [x.operands[0] if x.name == "widen" else x for x in operands if x.level == PARTICLE]
         if not own or not all(
             0 < x.choices <= _LONGEST_CHOICE and x.operands[0] is own[0].operands[0] for x in own
         ):
             return None
-        branches = ([x.operands[i] if x.level == PARTICLE else x for x in operands] for i in (1, 2))
-        return own[0].operands[0].where(*[self.apply(name, *branch) for branch in branches])
+
+        def branch(x: Node, i: int) -> Node:
+            if x.level < PARTICLE:
+                return x
+            return self.convert((x.operands[0] if x.name == "widen" else x).operands[i], x.wide)
+
+        condition = self.convert(own[0].operands[0], any(x.wide for x in operands))
+        return condition.where(*[self.apply(name, *[branch(x, i) for x in operands]) for i in (1, 2)])
 
 
 def in_order(roots: Iterable[Node], is_leaf: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -168,30 +232,4 @@ def substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[No
     for node in in_order(roots, replacements.__contains__):
         if node not in new:
             new[node] = node.graph.make(node.name, [new[operand] for operand in node.operands], node.detail)
-    return [new[root] for root in roots]
-
-
-def fuse(roots: Sequence[Node]) -> list[Node]:
-    """`roots`, with each product that is only added to something folded into the sum."""
-    nodes = in_order(roots)
-    uses = dict.fromkeys(nodes, 0)
-    for operand in (*roots, *[operand for node in nodes for operand in node.operands]):
-        uses[operand] += 1
-    new: dict[Node, Node] = {}
-    for node in nodes:
-        name, operands = node.name, node.operands
-        for side in (1, 0) if name in ("add", "sub") else ():
-            product, other = operands[side], operands[1 - side]
-            if product.name == "mul" and uses[product] == 1 and product.level == node.level:
-                name = "mul_add" if name == "add" else ("mul_sub", "sub_mul")[side]
-                operands = *product.operands, other
-                break
-            if (
-                (name, product.name) == ("add", "times")
-                and uses[product] == 1
-                and product.level == node.level
-            ):
-                name, operands = "times_add", (*product.operands, other)
-                break
-        new[node] = node.graph.make(name, [new[operand] for operand in operands], node.detail)
     return [new[root] for root in roots]

@@ -1,6 +1,6 @@
 """The one table of scalar operations: the value, the Triton code and the derivative of each.
 
-`csrc/cpu/program.h` has the same names. Every number is of one floating type, in which truth is 1.
+`csrc/cpu/program.h` has the same names. Every number is of a floating type, in which truth is 1.
 """
 
 import math
@@ -100,7 +100,7 @@ class Operation(NamedTuple):
     value: Callable[..., Any]
     """Of float64 scalars."""
     triton: str
-    """With `{0}`, `{1}` and `{2}` for the operands."""
+    """With `{0}`, `{1}` and so on for the operands, which have one dtype. `REAL` is the filter's."""
     partials: Callable[..., tuple[Any, ...]] | None = None
     """From the result and the operands. None stands for a function that is flat almost everywhere."""
     instruction: str | None = None
@@ -116,7 +116,7 @@ def _library(name: str, value: Callable[..., Any], partials: Any = None, arity: 
 
 
 def _comparison(value: Callable[..., Any], symbol: str) -> Operation:
-    return Operation(value, f"({{0}} {symbol} {{1}}).to(REAL)")
+    return Operation(value, f"({{0}} {symbol} {{1}}).to({{0}}.dtype)")
 
 
 def _shares(wins: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -129,6 +129,8 @@ _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 OPERATIONS = {
     "copy": Operation(lambda a: a, "{0}", lambda r, a: (1,)),
+    "widen": Operation(lambda a: a, "{0}.to(tl.float64)", lambda r, a: (1,), "copy"),
+    "narrow": Operation(lambda a: a, "{0}.to(REAL)", lambda r, a: (1,), "copy"),
     "add": Operation(np.add, "{0} + {1}", lambda r, a, b: (1, 1)),
     "sub": Operation(np.subtract, "{0} - {1}", lambda r, a, b: (1, -1)),
     "mul": Operation(np.multiply, "{0} * {1}", lambda r, a, b: (b, a)),
@@ -173,9 +175,16 @@ OPERATIONS = {
     "times": Operation(
         lambda a, b: a * b if a else a, "tl.where({0} == 0, {0}, {0} * {1})", lambda r, a, b: (b, a)
     ),
-    # Only the last pass writes these.
+    # Only `fusion.py` writes these.
     "times_add": Operation(
         lambda a, b, c: a * b + c if a else c, "tl.where({0} == 0, {2}, tl.fma({0}, {1}, {2}))"
+    ),
+    "add_add": Operation(lambda a, b, c: a + b + c, "{0} + {1} + {2}"),
+    "dot_add": Operation(
+        lambda a, b, c, d, e: a * b + (c * d + e), "tl.fma({0}, {1}, tl.fma({2}, {3}, {4}))"
+    ),
+    "sub_dot": Operation(
+        lambda a, b, c, d, e: e - c * d - a * b, "tl.fma(-{0}, {1}, tl.fma(-{2}, {3}, {4}))"
     ),
     "mul_add": Operation(lambda a, b, c: a * b + c, "tl.fma({0}, {1}, {2})"),
     "mul_sub": Operation(lambda a, b, c: a * b - c, "tl.fma({0}, {1}, -{2})"),

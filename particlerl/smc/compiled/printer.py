@@ -24,6 +24,10 @@ def _name(node: Node) -> str:
     return f"v{node.number}"
 
 
+def _dtype(node: Node) -> str:
+    return "tl.float64" if node.wide else "REAL"
+
+
 def _tuple(names: Iterable[str]) -> str:
     return f"({''.join(f'{name}, ' for name in names)})"
 
@@ -64,7 +68,7 @@ class Printer:
         self.source = "\n".join(lines) + "\n"
 
     def _assignment(self, node: Node) -> str:
-        operands = list(map(_name, node.operands))
+        operands = self._operands(node)
         if node.name in OPERATIONS:
             value = OPERATIONS[node.name].triton.format(*operands)
         elif node.name in DRAWS:
@@ -79,10 +83,16 @@ class Printer:
                 start = f"tl.load({row} + filter)"
                 self.starts.append(site.starts)
             offset = f"{start} + element({operands[0]}, {site.size}) * {site.stride}"
-            value = f"tl.load(tables[{table}] + {offset}).to(REAL)"
+            value = f"tl.load(tables[{table}] + {offset}).to({_dtype(node)})"
         else:
-            value = f"tl.full([], float('{self.plan.largest if node.detail is None else node.detail}'), REAL)"
+            value = self._literal(node, "REAL")
         return f"{_name(node)} = {value}"
+
+    def _literal(self, node: Node, dtype: str) -> str:
+        return f"tl.full([], float('{self.plan.largest if node.detail is None else node.detail}'), {dtype})"
+
+    def _operands(self, node: Node) -> list[str]:
+        return [self._literal(x, _dtype(node)) if x.is_literal else _name(x) for x in node.operands]
 
     def _computed(self, program: Program, read: Callable[[int], str]) -> Iterator[str]:
         for node in in_order(_roots(program)):
@@ -122,7 +132,7 @@ class Printer:
             yield f"pauses = {_name(program.pause)} != 0"
         for effect in program.effects:
             mask = "live & (increments != float('-inf'))" if effect.level == PARTICLE else "at.mask"
-            yield f"fault = check(fault, {', '.join(map(_name, effect.operands))}, {effect.detail}, {mask})"
+            yield f"fault = check(fault, {', '.join(self._operands(effect))}, {effect.detail}, {mask})"
 
     def _backward(self) -> Iterator[str]:
         """A path carries its adjoints, and its share of each gradient that has a fixed place."""
@@ -143,7 +153,7 @@ class Printer:
             for adjoint, node in zip(adjoints, stage.backward.outputs, strict=True):
                 yield f"{adjoint} = tl.where(mask, {_name(node)}, 0)"
             for effect in stage.backward.effects:
-                (index, value), (site, _, first) = map(_name, effect.operands), self.plan.sites[effect.detail]
+                (index, value), (site, _, first) = self._operands(effect), self.plan.sites[effect.detail]
                 if (place := self._fixed_place(effect)) is None:
                     yield f"accumulate(sums + {first}, element({index}, {site.size}), {value}, mask)"
                 else:

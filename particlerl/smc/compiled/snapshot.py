@@ -24,6 +24,7 @@ _REFLECTIVE = {
     "astuple", "fields", "replace", "copy", "deepcopy", "eval", "exec", "globals",
 }  # fmt: skip
 _CACHES = frozenset({"_inv", "_cached_x_y", "_abc_impl"})  # of torch's transforms, and of abstract classes
+_OWN_BUSINESS = frozenset({"__init__", "__repr__", "__annotations__"})  # when it is a library that names them
 
 
 class _Everything(frozenset[str]):
@@ -39,9 +40,10 @@ def names_in(codes: Iterable[CodeType]) -> frozenset[str]:
         if is_library(code.co_filename):
             if __package__ in code.co_filename.replace("/", ".") or "numpy" in code.co_filename:
                 continue
+            ignored = _OWN_BUSINESS
         else:
-            reflects |= not _REFLECTIVE.isdisjoint(code.co_names)
-        names.update(code.co_names, [code.co_name], [x for x in code.co_consts if type(x) is str])
+            reflects, ignored = reflects or not _REFLECTIVE.isdisjoint(code.co_names), frozenset()
+        names |= {*code.co_names, code.co_name, *[x for x in code.co_consts if type(x) is str]} - ignored
     return (_Everything if reflects else frozenset)(names - _CACHES - {"__dict__", "__doc__", "__module__"})
 
 
@@ -127,7 +129,8 @@ class Snapshot:
             self._visit_all([_contents(cell) for cell in function.__closure__])
         if not is_library(code.co_filename):
             names, modules = _outside_names(code)
-            self._visit_all(map(function.__globals__.get, names))
+            if names:
+                self._visit_all(map(function.__globals__.get, names))
             if modules or function.__defaults__ or function.__kwdefaults__ or function.__dict__:
                 self._visit_all(
                     [*map(sys.modules.get, modules), function.__defaults__, function.__kwdefaults__]
@@ -141,11 +144,8 @@ class Snapshot:
 
     def _class(self, kind: type) -> None:
         self.tokens.append(kind)
-        for base in kind.__mro__[:-1]:
-            if not _is_library_module(base.__module__):
-                self._attributes(vars(base))
-            elif base is kind:
-                return
+        for attributes in _namespaces(kind.__mro__):
+            self._attributes(attributes)
 
     def _instance(self, instance: Any) -> None:
         self._attributes(getattr(instance, "__dict__", {}))
@@ -177,6 +177,14 @@ def _contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _namespaces(bases: tuple[type, ...]) -> list[Any]:
+    """Live views of the attributes of a user's class, and of those of its bases that are the user's too."""
+    if _is_library_module(bases[0].__module__):
+        return []
+    return [vars(base) for base in bases if not _is_library_module(base.__module__)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,10 +1,11 @@
 """Traces the filter's rules for a model, and makes the programs of its steps."""
 
 import math
+import operator
 import random
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from particlerl.smc.compiled.calls import Calls
 from particlerl.smc.compiled.errors import CompileError, GradientError
 from particlerl.smc.compiled.extract import Catalogue, Extractor
 from particlerl.smc.compiled.frames import Frames
+from particlerl.smc.compiled.fusion import fuse
 from particlerl.smc.compiled.gradient import differentiate
-from particlerl.smc.compiled.graph import Node, fuse, values_of
+from particlerl.smc.compiled.graph import Node, values_of
 from particlerl.smc.compiled.numbers import Number
 from particlerl.smc.compiled.snapshot import Snapshot, Unwatched, names_in
 from particlerl.smc.compiled.sources import Pattern
@@ -47,6 +49,9 @@ class Layout(NamedTuple):
     tree: Any
     entries: tuple[Any, ...]
 
+    def __hash__(self) -> int:
+        return hash(self.entries)  # a tree may hold what cannot be hashed
+
     @classmethod
     def of(cls, particles: Any, rank: int) -> "Layout":
         leaves, tree = (
@@ -71,14 +76,19 @@ class Layout(NamedTuple):
         """How many numbers a particle has."""
         return sum(math.prod(leaf.event) for leaf in self.leaves)
 
-    def build(self, leaves: Sequence[Any]) -> Any:
-        """The pytree of these tensors."""
-        if self.tree is None:
-            return leaves[0]
-        given = iter(leaves)
-        return self.tree.unflatten(
-            [next(given) if isinstance(entry, Leaf) else entry for entry in self.entries]
-        )
+    def builder(self) -> Callable[[Sequence[Any]], Any]:
+        """What makes the pytree of its tensors. A plain dict is spared the microseconds that torch takes."""
+        tree, entries = self.tree, self.entries
+        if tree is None:
+            return operator.itemgetter(0)
+        if tree.type is dict and tree.num_nodes - 1 == tree.num_children == len(self.leaves):
+            return lambda leaves: dict(zip(tree.context, leaves, strict=True))
+
+        def build(leaves: Sequence[Any]) -> Any:
+            given = iter(leaves)
+            return tree.unflatten([next(given) if isinstance(entry, Leaf) else entry for entry in entries])
+
+        return build
 
 
 class Program(NamedTuple):
@@ -138,7 +148,8 @@ class _Pass:
         self.shape, data = (*problem.batch, count), set(map(id, tensors(problem.observations)))
         self.tracer = Tracer(self.shape, frames.locate, lambda tensor: assumes and id(tensor) not in data)
         wide = any(leaf.dtype is torch.float64 for leaf in tensors(problem.observations))
-        self.rules = Rules(problem.model, self.shape, wide, problem.gradient, traced=True)
+        with frames.watching(sys._getframe()):  # for the attributes that it reads
+            self.rules = Rules(problem.model, self.shape, wide, problem.gradient, traced=True)
         self.stages: list[Stage] = []
         self.layouts: list[Layout] = []
         self.weights, self.learns, self._draws = torch.float32, False, 0
@@ -195,7 +206,11 @@ class _Pass:
             tracer.declare(leaf, "input", (sum(widths[:i]), widths[i]))
         with self._tracing():
             y = None if isinstance(problem.observations, int) else at(problem.observations, position)
-            seen, x, t = rules.see(y, problem.missing), before and before.build(leaves), t.as_subclass(Number)
+            seen, x, t = (
+                rules.see(y, problem.missing),
+                before and before.builder()(leaves),
+                t.as_subclass(Number),
+            )
             if looks_ahead:
                 x = increments = rules.look_ahead(t, x, seen).detach()
             else:
@@ -216,7 +231,9 @@ class _Pass:
             graph.constant(0) if seen.gap is None else extractor.columns(tracer.read(seen.gap.blind), line)[0]
         )
         self._draws, inputs = extractor.draws, sum(widths)
-        self.catalogue.wide |= any(result.dtype is torch.float64 for result in results)
+        self.catalogue.wide |= tracer.has_large_integers or any(
+            result.dtype is torch.float64 for result in results
+        )
         self.weights = torch.promote_types(self.weights, increments.dtype)
         if not looks_ahead:
             self.layouts.append(Layout.of(x, rank))
@@ -322,6 +339,8 @@ def trace(problem: Problem, assumes: bool) -> Traced:
             message = "this uses the number of particles, or randomness that is not torch's"
             raise CompileError(message, catalogue.lines.get(_first_difference(one, other)))
 
+    if catalogue.wide:
+        catalogue.graph.forget_types()
     stages, refusal = [], None
     try:
         stages = [_finish(stage, catalogue, second.carried()) for stage in second.stages]

@@ -85,6 +85,7 @@ class Tape:
 
     def __init__(self) -> None:
         self.records: list[Record] = []
+        self._firsts: list[int] = []
         self.size = 0
         self.line: Line | None = None
         self.wide = False
@@ -99,6 +100,7 @@ class Tape:
         shapes = {tuple(shape), *[x.shape for x in given if not isinstance(x, float)]} - {()}
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         self.records.append(Record(self.size, shape, name, given, detail, self.line, self.wide))
+        self._firsts.append(self.size)
         first, self.size = self.size, self.size + math.prod(shape)
         return Array(self, np.arange(first, self.size).reshape(shape))
 
@@ -124,4 +126,4 @@ class Tape:
 
     def find(self, number: int) -> Record:
         """The record that made an element."""
-        return self.records[bisect.bisect_right(self.records, number, key=lambda record: record.first) - 1]
+        return self.records[bisect.bisect_right(self._firsts, number) - 1]

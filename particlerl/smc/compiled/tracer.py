@@ -4,6 +4,7 @@ The numbers of a tensor's elements are kept by storage, so views and writes in p
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,6 +106,8 @@ class Tracer(LightDispatchMode):
         self.inputs: list[Tensor] = []
         """The tensors that were there before the trace."""
         self.patterns: list[Pattern] = []
+        self.has_large_integers = False
+        """Whether a constant is beyond those that float32 holds exactly."""
         self.is_busy = False
         self._copies: dict[int, Tensor] = {}
         self._storages: dict[int, tuple[Any, Storage]] = {}
@@ -127,11 +130,13 @@ class Tracer(LightDispatchMode):
         return self._array(self._use(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.is_busy = True
+        self.is_busy, watcher = True, sys.gettrace()
+        sys.settrace(None)  # what watches the model would double the time that this takes
         try:
             return self._dispatch(func, args, kwargs or {})
         finally:
             self.is_busy = False
+            sys.settrace(watcher)
 
     def _register(self, tensor: Tensor, kind: int) -> Storage:
         if tensor.layout is not torch.strided:
@@ -182,7 +187,9 @@ class Tracer(LightDispatchMode):
             ).numbers
         else:
             values = storage.values.detach().cpu().double().numpy()
-            self.tape.wide |= not storage.values.is_floating_point() and bool((abs(values) >= 2**24).any())
+            self.has_large_integers |= not storage.values.is_floating_point() and bool(
+                (abs(values) >= 2**24).any()
+            )
             storage.numbers = self.tape.constant(values).numbers
         return storage.numbers
 
@@ -299,7 +306,7 @@ class Tracer(LightDispatchMode):
         if not all(isinstance(tensor, Tensor) for tensor in results):
             raise CompileError(READS_VALUE, tape.line)
         dtypes = {tensor.dtype for tensor in (*results, *[use.tensor for use in uses])}
-        tape.wide = torch.float64 in dtypes
+        tape.wide = torch.float64 in dtypes and results[0].dtype is not torch.float32
 
         lowered, reason = None, f"{func} is not among the operators that can be compiled"
         tape.longest = 4096 if kind == VARYING else 32
