@@ -104,6 +104,25 @@ PAPER_PIXELS: Layer = {
 
 ACTOR_CRITIC = Family({}, PIXELS, PAPER, PAPER_PIXELS, WIDE)
 
+# Tuned on LightDark, RockSample, Tiger, Heaven and Hell and MountainHike together.
+_FILTER: Layer = {
+    "device": "cpu",  # a model that is no `nn.Module` may hold tensors that would not follow it to a GPU
+    "steps": 3_000_000,
+    "num_envs": 256,
+    "head_size": 128,
+    "head_layers": 2,
+    "prior": "none",
+    "epochs": 2,
+    "discount": 0.95,
+    "gae_lambda": 0.8,
+    "entropy_coef": 0.2,
+    "anneal_entropy": True,
+    "log_steps": 16_384,
+}
+FILTER = Family(
+    _FILTER, {}, {"algorithm": "a2c", "epochs": 1, "minibatches": 1}, {}, WIDE | {"device": "auto"}
+)
+
 _REPLAY: Layer = {
     "stagger": 0,
     "discount": 0.99,

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from particlerl.agents.presets import ACTOR_CRITIC, FEEDFORWARD_Q, RECURRENT_Q, VRM, Family, Layer
-from particlerl.learners import ActorCriticLearner, Learner, QLearner, SACLearner
+from particlerl.agents.presets import ACTOR_CRITIC, FEEDFORWARD_Q, FILTER, RECURRENT_Q, VRM, Family, Layer
+from particlerl.learners import ActorCriticLearner, FilterLearner, Learner, QLearner, SACLearner
 
 
 class Recipe(NamedTuple):
@@ -29,6 +29,7 @@ AGENTS = {
     "dvrl": Recipe("ParticleFilter", ActorCriticLearner, ACTOR_CRITIC, _DVRL),
     "dpfrl": Recipe("DiscriminativeFilter", ActorCriticLearner, ACTOR_CRITIC, _DPFRL),
     "rnn": Recipe("Recurrent", ActorCriticLearner, ACTOR_CRITIC, {"prior": "none"}, {"learning_rate": 1e-4}),
+    "filter": Recipe("ModelFilter", FilterLearner, FILTER),
     "dqn": Recipe("FrameStack", QLearner, FEEDFORWARD_Q),
     "dbqn": Recipe("ExactBelief", QLearner, FEEDFORWARD_Q),
     "drqn": Recipe("ObservationLSTM", QLearner, RECURRENT_Q),

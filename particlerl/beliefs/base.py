@@ -45,7 +45,7 @@ class Belief(nn.Module, ABC):
     feature_size: int
     settings_class: ClassVar[type[Settings] | None] = None
     """Its fields become the agent's flags. A class without one is offered those of every built-in belief."""
-    lacks: ClassVar[tuple[Literal["parameters", "recurrence", "evidence"], ...]] = ()
+    lacks: ClassVar[tuple[Literal["parameters", "recurrence", "evidence", "encoder"], ...]] = ()
     """The learner's settings that concern these are then no flags of the agent."""
     capturable: ClassVar[bool] = False
     """Set it if `draw` and `forward` are torch operations alone, and never read a value on the host: a GPU

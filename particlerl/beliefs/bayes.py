@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from particlerl.envs import rock_sample
 from particlerl.envs.pomdp import POMDP
+from particlerl.envs.tabular import TableModel
 from particlerl.ops.resample import resample
 from particlerl.ops.step import step
 
@@ -112,15 +113,9 @@ class BootstrapFilter(_Tables):
     `histogram` differs from the belief of `BayesFilter` by O(1/√K).
     """
 
-    cumulative: Tensor
-
     def __init__(self, model: POMDP, particles: int, method: str = "systematic") -> None:
         super().__init__(model)
-        self.particles, self.method = particles, method
-        # Row i's cumulative law is lifted to (i, i + 1], so that one search serves all rows.
-        cumulative = self.transition.flatten(0, 1).cumsum(-1)
-        cumulative = cumulative / cumulative[:, -1:] + torch.arange(len(cumulative))[:, None]
-        self.register_buffer("cumulative", cumulative.flatten(), persistent=False)
+        self.particles, self.method, self.model = particles, method, TableModel(model)
 
     def initial(self, observation: Values) -> Cloud:
         belief = self._first_belief(observation)
@@ -132,10 +127,7 @@ class BootstrapFilter(_Tables):
     ) -> tuple[Cloud, Tensor]:
         action, observation, paid = self._evidence(belief.states, action, observation, reward)
         action, observation = action[:, None], observation[:, None]
-        rows = (action * self.size + belief.states).double()
-        # With only 24 bits the uniform is added exactly, and cannot round up into the next row.
-        probes = rows + torch.rand_like(rows, dtype=torch.float32)
-        states = torch.searchsorted(self.cumulative, probes, right=True) % self.size
+        states = self.model.transition(belief.states, action)
         likelihood = self.observation[action, observation, states]
         if paid is not None:
             likelihood *= (
@@ -158,7 +150,7 @@ class RockSampleFilter:
     """
 
     def __init__(self, task: rock_sample.RockSample) -> None:
-        self.task, self.size = task, 2 * task.size + len(task.rocks)
+        self.task, self.size = task.own_model(), 2 * task.size + len(task.rocks)
 
     def initial(self, observation: Values) -> Tensor:
         position = np.asarray(observation)[:, :2]
@@ -186,7 +178,7 @@ class RockSampleFilter:
         informed = checked & (evidence > 0)
         good[informed, rock[informed]] = (prior * if_good)[informed] / evidence[informed]
 
-        sampled = task.sampled(position, actions)
+        sampled = task.sampled(position, actions)[:, None] == np.arange(len(task.rocks))
         if reward is not None:
             prizes = _column("reward", reward, belief).numpy() / rock_sample.PRIZE
             chance = (good * sampled).sum(-1)

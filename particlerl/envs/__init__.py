@@ -6,11 +6,25 @@ from ale_py.registration import rom_id_to_name
 
 from particlerl.envs.cassandra import read_pomdp
 from particlerl.envs.classics import heaven_hell, t_maze, tiger
+from particlerl.envs.laws import Integers
 from particlerl.envs.make import make_envs
+from particlerl.envs.model import Model
 from particlerl.envs.pomdp import POMDP
+from particlerl.envs.simulation import Simulation
 from particlerl.envs.tabular import Tabular
 
-__all__ = ["POMDP", "Tabular", "heaven_hell", "make_envs", "read_pomdp", "t_maze", "tiger"]
+__all__ = [
+    "POMDP",
+    "Integers",
+    "Model",
+    "Simulation",
+    "Tabular",
+    "heaven_hell",
+    "make_envs",
+    "read_pomdp",
+    "t_maze",
+    "tiger",
+]
 
 gymnasium.register(
     "particlerl/MountainHike-v0",
@@ -28,6 +42,7 @@ for _name, _single, _vector, _limit in (
     ("Tiger", "classics:tiger_env", "classics:tiger_envs", 135),
     ("TMaze", "classics:t_maze_env", "classics:t_maze_envs", None),
     ("HeavenHell", "classics:heaven_hell_env", "classics:heaven_hell_envs", 688),
+    ("LightDark", "light_dark:light_dark_env", "light_dark:light_dark_envs", 135),
     ("RockSample", "rock_sample:rock_sample_env", "rock_sample:RockSample", 135),
 ):
     gymnasium.register(

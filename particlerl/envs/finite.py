@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space, create_empty_array
 from particlerl.envs.single import Single
 
 NEGLIGIBLE = 1e-3
+UNDISCOUNTED_STEPS = 2000
 
 
 def horizon(discount: float) -> float:
@@ -20,6 +21,11 @@ def horizon(discount: float) -> float:
     if discount == 1:
         return math.inf
     return math.ceil(math.log(NEGLIGIBLE) / math.log(max(discount, NEGLIGIBLE)))
+
+
+def default_limit(discount: float | None) -> float:
+    """The length of an episode that may have no end: its `horizon`, or 2,000 steps without a discount."""
+    return UNDISCOUNTED_STEPS if discount in (None, 1) else horizon(discount or 0)
 
 
 class FiniteEnv(VectorEnv, ABC):
@@ -78,7 +84,7 @@ class FiniteEnv(VectorEnv, ABC):
         self._age[rows] = 0
 
 
-def one(make: Callable[..., FiniteEnv], /, **kwargs: Any) -> Single:
+def one(make: Callable[..., VectorEnv], /, **kwargs: Any) -> Single:
     """The `gymnasium.Env` of a vector entry point. `gymnasium.make` adds a registered limit."""
     env = Single(make(num_envs=1, **kwargs))
     env.metadata = {"render_modes": []}

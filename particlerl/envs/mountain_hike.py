@@ -4,9 +4,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from torch import Tensor
+from torch.distributions import Independent, Normal
 
 from particlerl.envs.single import METADATA, Single
 
@@ -14,29 +17,70 @@ START, START_STD = -0.85, 0.1
 STRIDE, STRIDE_STD = 0.05, 0.025
 OBSERVATION_SCALE = 10.0
 PICTURE_SIDE = 256
+# No particle fits an exact number, so a filter allows for at least this error in a sighting and a reward.
+LEAST_NOISE, REWARD_NOISE = 0.1, 0.1
 
 # The three ridges are Gaussian densities: their heights, centres and deviations.
 _HEIGHT = np.array([1.0, 0.8, 0.55])
 _CENTRE = np.array([[0.5, 0.5], [0.0, 0.2], [-0.375, -0.5]])
 _STD = np.array([[0.75, 0.1], [0.1, 0.75], [0.75, 0.1]])
+# The logarithm of a third of each, as a linear function of (x, y, x², y²).
+_SLOPES = torch.from_numpy(np.hstack([_CENTRE / _STD**2, -0.5 / _STD**2]))
+_LEVELS = torch.from_numpy(
+    np.log(_HEIGHT / (6 * np.pi * _STD.prod(-1))) - np.square(_CENTRE / _STD).sum(-1) / 2
+)
 
 
-def terrain(position: np.ndarray) -> np.ndarray:
+def terrain(position: Tensor) -> Tensor:
     """The reward for standing at [..., 2]: -0.5 - 4 (1 - m)^4 + (x + y) / 4, or -6 off the map [-1, 1]².
 
     m is a third of the highest ridge.
     """
-    distance = np.square((position[..., None, :] - _CENTRE) / _STD).sum(-1)
-    ridge = (_HEIGHT * np.exp(-distance / 2) / (2 * np.pi * _STD.prod(-1))).max(-1) / 3
-    height = -0.5 - 4 * (1 - ridge) ** 4 + position.sum(-1) / 4
-    return np.where(np.abs(position).max(-1) <= 1, height, -6.0)
+    points = position.reshape(-1, 2).T.contiguous()  # with the short axes first, every pass is vectorised
+    squares = points.square()
+    ridges = torch.addmm(_LEVELS.to(points)[:, None], _SLOPES.to(points), torch.cat([points, squares]))
+    shortfall = (1 - ridges.amax(0).exp()).square().square()
+    height = torch.add(points.sum(0) / 4 - 0.5, shortfall, alpha=-4)
+    return height.masked_fill(squares.amax(0) > 1, -6).view(position.shape[:-1])
 
 
 @cache
 def terrain_map() -> np.ndarray:
     """The terrain on a square grid, with y falling down the rows as in a picture."""
     axis = np.linspace(-1, 1, PICTURE_SIDE)
-    return terrain(np.stack(np.meshgrid(axis, axis[::-1]), axis=-1))
+    return terrain(torch.from_numpy(np.stack(np.meshgrid(axis, axis[::-1]), axis=-1))).numpy()
+
+
+class Hike:
+    """The rules of `MountainHike`, as a `Model` whose state is the position. Rewards are evidence."""
+
+    def __init__(self, noise: float | Tensor = 3.0, distractors: int = 0) -> None:
+        super().__init__()
+        self.noise, self.distractors = noise, distractors
+
+    def initial(self) -> Independent:
+        return _around(torch.tensor([START, START]), START_STD)
+
+    def transition(self, x: Tensor, action: Tensor) -> Independent:
+        return _around(x + STRIDE * action / action.norm(dim=-1, keepdim=True).clamp_min(1), STRIDE_STD)
+
+    def observation(self, x: Tensor, action: Tensor | None = None) -> Independent:
+        seen = OBSERVATION_SCALE * x
+        if not self.distractors:
+            return _around(seen, self.noise)
+        # Any law of the distractors will do, since it is the same for all particles.
+        noise = torch.cat([self.noise * x.new_ones(2), x.new_full((self.distractors,), 10 / 3**0.5)])
+        return _around(torch.nn.functional.pad(seen, (0, self.distractors)), noise)
+
+    def first_observation(self, x: Tensor) -> Independent:
+        return self.observation(x)
+
+    def payment(self, x: Tensor, action: Tensor, arrived: Tensor) -> Normal:
+        return Normal(terrain(arrived) - 0.1 * STRIDE * action.norm(dim=-1), REWARD_NOISE, False)
+
+
+def _around(mean: Tensor, deviation: float | Tensor) -> Independent:
+    return Independent(Normal(mean, deviation, False), 1, False)
 
 
 class MountainHike(VectorEnv):
@@ -64,9 +108,16 @@ class MountainHike(VectorEnv):
         self.single_action_space = Box(-1, 1, (2,), np.float32)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self.position = np.zeros((num_envs, 2))
+        self.position, self._model = np.zeros((num_envs, 2)), Hike(noise)
         self._age = np.zeros(num_envs, np.int64)
         self._observation = np.zeros((num_envs, 2 + distractors), np.float32)
+
+    def own_model(self) -> Hike:
+        return Hike(max(self.noise, LEAST_NOISE), self.distractors)
+
+    def model_state(self) -> Tensor:
+        """The true positions as that model has them, `[B, 1, 2]`."""
+        return torch.tensor(self.position)[:, None]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -74,13 +125,12 @@ class MountainHike(VectorEnv):
         return self._observation.copy(), {"position": self.position.copy()}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        move = STRIDE * np.asarray(actions, np.float64).reshape(self.num_envs, 2)
-        length = np.hypot(*move.T)
-        self.position += move * (STRIDE / np.maximum(length, STRIDE))[:, None]
-        self.position += self.np_random.normal(0, STRIDE_STD, move.shape)
+        action = torch.from_numpy(np.array(actions, np.float64).reshape(self.num_envs, 2))
+        before = torch.from_numpy(self.position)
+        self.position = self._draw(self._model.transition(before, action))
         self._age += 1
         self._observation = self._observe(self.position)
-        reward = terrain(self.position) - 0.1 * length
+        reward = self._model.payment(before, action, torch.from_numpy(self.position)).loc.numpy()
         truncated = self._age >= self.max_episode_steps
         info: dict[str, Any] = {"position": self.position.copy()}
         if truncated.any():
@@ -105,9 +155,13 @@ class MountainHike(VectorEnv):
         self._observation[rows] = self._observe(self.position[rows])
 
     def _observe(self, position: np.ndarray) -> np.ndarray:
-        seen = OBSERVATION_SCALE * position + self.np_random.normal(0, self.noise, position.shape)
+        seen = self._draw(self._model.observation(torch.from_numpy(position)))
         clutter = self.np_random.uniform(-10, 10, (len(position), self.distractors))
         return np.concatenate([seen, clutter], axis=1, dtype=np.float32)
+
+    def _draw(self, law: Any) -> np.ndarray:
+        mean, deviation = law.base_dist.loc.numpy(), law.base_dist.scale.numpy()
+        return mean + deviation * self.np_random.standard_normal(mean.shape)
 
 
 def mountain_hike(**kwargs: Any) -> Single:

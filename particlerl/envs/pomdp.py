@@ -63,6 +63,11 @@ class POMDP:
         """(A, S, S', O)."""
         return len(self.actions), len(self.states), len(self.states), len(self.observations)
 
+    def mean_reward(self) -> np.ndarray:
+        """Σ T(s'|s, a) O(o|s', a) R(a, s, s', o), as [A, S]."""
+        seen = np.einsum("ato,asto->ast", self.observation, self.reward)  # axes of size 1 broadcast
+        return np.einsum("ast,ast->as", self.transition, seen)
+
     def first_observation(self) -> np.ndarray:
         """The law of what a reset shows: `start_observation`, or else [S, O + 1] with all its mass on O."""
         if self.start_observation is not None:

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.spaces import MultiDiscrete
+from torch import Tensor
 
-from particlerl.envs.classics import COMPASS
+from particlerl.envs.classics import COMPASS, EAST
 from particlerl.envs.finite import FiniteEnv, one
+from particlerl.envs.laws import Law
 
 SAMPLE, FIRST_CHECK = 4, 5
 NOTHING, GOOD, BAD = range(3)
@@ -25,6 +29,112 @@ _LAYOUTS = {
     (7, 8): [(2, 0), (0, 1), (3, 1), (6, 3), (2, 4), (3, 4), (5, 5), (1, 6)],
     (11, 11): [(0, 3), (0, 7), (1, 8), (2, 4), (3, 3), (3, 8), (4, 3), (5, 8), (6, 1), (9, 3), (9, 9)],
 }
+
+
+State = dict[str, Tensor]
+
+
+class Reading(Law):
+    """The observation (x, y, reading) of rovers at `position` [B, 2], given whether a rock is `good` [B, K].
+
+    A check is right with probability `accuracy` [B]. Where that is NaN there was none.
+    """
+
+    def __init__(self, position: np.ndarray, good: np.ndarray, accuracy: np.ndarray) -> None:
+        super().__init__(good.shape, (3,))
+        self.position, self.good, self.accuracy = position, good, accuracy
+
+    def given(self, uniforms: np.ndarray) -> np.ndarray:
+        """The observations [B, 3] of the first particles, from uniforms [B]."""
+        reading = np.where(self.good[:, 0] == (uniforms < self.accuracy), GOOD, BAD)
+        return np.column_stack([self.position, np.where(np.isnan(self.accuracy), NOTHING, reading)])
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        seen, checked = value.numpy(force=True)[:, 0], ~np.isnan(self.accuracy)
+        possible = (seen[:, :2] == self.position).all(-1) & (checked == (seen[:, 2] != NOTHING))
+        if_good = np.where(seen[:, 2] == GOOD, self.accuracy, 1 - self.accuracy)
+        chances = np.where(checked, [1 - if_good, if_good], 1) * possible
+        if_bad, if_good = torch.from_numpy(chances[..., None]).log().float()
+        return if_good.where(torch.from_numpy(self.good), if_bad).to(value.device)
+
+
+class Rover:
+    """The rules of `RockSample`, as a `Model`. The state has the rover's `cell`, x + size · y, which is the
+    same in all particles, and for each rock whether it is `good` and whether it is `bad`.
+
+    A rock is neither until it is first checked, and is drawn only then. That changes no probability. But
+    particles that drew all rocks at the start would soon descend from a few, and agree on the unseen ones.
+    """
+
+    def __init__(self, size: int = 7, rocks: int | Sequence[Sequence[int]] = 8) -> None:
+        if not isinstance(size, int | np.integer) or not 1 <= size <= MAX_SIZE:
+            raise ValueError(f"size must be a whole number from 1 to {MAX_SIZE}, not {size!r}")
+        self.size, self.rocks, self.classes = size, _layout(size, rocks), size**2
+        self.start = np.array([0, size // 2])
+        self._places = np.column_stack(np.divmod(np.arange(size**2), size)[::-1])
+        self._rock_at = np.full((size, size), -1)
+        self._rock_at[tuple(self.rocks.T)] = np.arange(len(self.rocks))
+
+    def initial(self) -> dict[str, Any]:
+        undrawn = torch.zeros(len(self.rocks), dtype=torch.bool)
+        return {"cell": int(self.cell(self.start)), "good": undrawn, "bad": undrawn}
+
+    def transition(self, x: State, action: Tensor) -> State:
+        position, actions = self._rovers(x, action)
+        good, bad = (x[name].numpy(force=True).copy() for name in ("good", "bad"))
+        rows = np.flatnonzero(actions >= FIRST_CHECK)
+        checked = rows, slice(None), actions[rows] - FIRST_CHECK
+        # What resampling copies stays drawn or undrawn, so the first particle speaks for all.
+        if (fresh := ~(good[rows, 0, checked[2]] | bad[rows, 0, checked[2]])).any():
+            drawn = rows[fresh], slice(None), checked[2][fresh]
+            coins = torch.rand(len(drawn[0]), good.shape[1]).numpy() < 0.5
+            good[drawn], bad[drawn] = coins, ~coins
+        rows = np.flatnonzero((rock := self.sampled(position, actions)) >= 0)
+        good[rows, :, rock[rows]], bad[rows, :, rock[rows]] = False, True
+        state = {"cell": self.cell(self.drive(position, actions)[0])[:, None], "good": good, "bad": bad}
+        return {name: torch.as_tensor(values, device=action.device) for name, values in state.items()}
+
+    def observation(self, x: State, action: Tensor) -> Reading:
+        position, actions = self._rovers(x, action)
+        rock = np.maximum(actions - FIRST_CHECK, 0)
+        accuracy = np.where(actions >= FIRST_CHECK, self.accuracy(position, rock), np.nan)
+        return Reading(position, x["good"].numpy(force=True)[np.arange(len(rock)), :, rock], accuracy)
+
+    def reward(self, x: State, action: Tensor) -> Tensor:
+        position, actions = self._rovers(x, action)
+        prizes = self.leaves(position, actions)[:, None].astype(np.float32)
+        if len(rows := np.flatnonzero(actions == SAMPLE)):
+            rock = self.sampled(position[rows], actions[rows])
+            rows, rock = rows[rock >= 0], rock[rock >= 0]
+            good, bad = (x[name].numpy(force=True)[rows, :, rock] for name in ("good", "bad"))
+            prizes = prizes.repeat(good.shape[1], 1)
+            prizes[rows] = good.astype(np.float32) - bad
+        return torch.from_numpy(PRIZE * prizes)
+
+    def terminal(self, x: State, action: Tensor) -> Tensor:
+        return torch.from_numpy(self.leaves(*self._rovers(x, action))[:, None])
+
+    def cell(self, position: np.ndarray) -> np.ndarray:
+        return position[..., 0] + self.size * position[..., 1]
+
+    def drive(self, position: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where `actions` [B] lead from `position` [B, 2], and which rovers leave to the east."""
+        target = position + _MOVES.take(actions, 0, mode="clip")
+        return np.minimum(np.maximum(target, 0), self.size - 1), self.leaves(position, actions)
+
+    def leaves(self, position: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return (actions == EAST) & (position[:, 0] == self.size - 1)
+
+    def accuracy(self, position: np.ndarray, rock: np.ndarray) -> np.ndarray:
+        """The probability that a check of `rock` [B] from `position` [B, 2] is right."""
+        return (1 + np.exp2(-np.hypot(*(position - self.rocks[rock]).T) / HALF_DISTANCE)) / 2
+
+    def sampled(self, position: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The rock that each of these actions samples, or -1."""
+        return np.where(actions == SAMPLE, self._rock_at[position[:, 0], position[:, 1]], -1)
+
+    def _rovers(self, x: State, action: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        return self._places.take(x["cell"].numpy(force=True)[:, 0], 0), action.numpy(force=True)[:, 0]
 
 
 class RockSample(FiniteEnv):
@@ -47,43 +157,35 @@ class RockSample(FiniteEnv):
         max_episode_steps: float = math.inf,
         render_mode: str | None = None,
     ) -> None:
-        if not isinstance(size, int | np.integer) or not 1 <= size <= MAX_SIZE:
-            raise ValueError(f"size must be a whole number from 1 to {MAX_SIZE}, not {size!r}")
-        self.size, self.rocks, self.render_mode = size, _layout(size, rocks), render_mode
+        self._model = Rover(size, rocks)
+        self.size, self.rocks, self.render_mode = size, self._model.rocks, render_mode
         count = len(self.rocks)
         super().__init__(
             num_envs, MultiDiscrete([size, size, 3]), FIRST_CHECK + count, 0.95, max_episode_steps
         )
         self.state = np.zeros((num_envs, 2 + count), np.int64)
 
-    def drive(self, position: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where `actions` [B] lead from `position` [B, 2], and which rovers leave to the east."""
-        target = position + _MOVES[np.minimum(actions, SAMPLE)]
-        return target.clip(0, self.size - 1), target[:, 0] == self.size
+    def own_model(self) -> Rover:
+        return self._model
 
-    def accuracy(self, position: np.ndarray, rock: np.ndarray) -> np.ndarray:
-        """The probability that a check of `rock` [B] from `position` [B, 2] is right."""
-        return (1 + np.exp2(-np.hypot(*(position - self.rocks[rock]).T) / HALF_DISTANCE)) / 2
-
-    def sampled(self, position: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Which rocks these actions sample, bool [B, k]."""
-        return (position[:, None] == self.rocks).all(-1) & (actions == SAMPLE)[:, None]
+    def model_state(self) -> State:
+        """The true states as that model has them, `[B, 1, ...]`, with every rock drawn."""
+        good = self.state[:, None, 2:] > 0
+        state = {"cell": self._model.cell(self.state[:, None]), "good": good, "bad": ~good}
+        return {name: torch.from_numpy(values) for name, values in state.items()}
 
     def _begin(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        observation = np.tile((0, self.size // 2, NOTHING), (count, 1))
+        observation = np.tile((*self._model.start, NOTHING), (count, 1))
         good = self.np_random.integers(2, size=(count, len(self.rocks)))
         return np.column_stack([observation[:, :2], good]), observation
 
     def _move(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        position, left = self.drive(self.state[:, :2], actions)
-        self.state[:, :2], good = position, self.state[:, 2:]
-        sampled = self.sampled(position, actions)
-        reward = PRIZE * (left + (sampled * (2 * good - 1)).sum(-1))
-        good[sampled] = 0
-        rock = np.maximum(actions - FIRST_CHECK, 0)
-        right = self.np_random.random(self.num_envs) < self.accuracy(position, rock)
-        reading = np.where(good[np.arange(self.num_envs), rock] == right, GOOD, BAD)
-        return np.column_stack([position, np.where(actions >= FIRST_CHECK, reading, NOTHING)]), reward, left
+        model, before, action = self._model, self.model_state(), torch.from_numpy(actions[:, None])
+        after = model.transition(before, action)
+        observation = model.observation(after, action).given(self.np_random.random(self.num_envs))
+        self.state[:, :2], self.state[:, 2:] = observation[:, :2], after["good"].numpy()[:, 0]
+        reward, left = (rule(before, action).numpy()[:, 0] for rule in (model.reward, model.terminal))
+        return observation, reward.astype(np.float64), left
 
 
 rock_sample_env = partial(one, RockSample)

@@ -2,6 +2,7 @@
 
 from particlerl.learners.actor_critic import ActorCriticLearner
 from particlerl.learners.base import Learner, Runtime
+from particlerl.learners.filtering import FilterLearner
 from particlerl.learners.network import ActorCritic
 from particlerl.learners.off_policy import OffPolicyLearner
 from particlerl.learners.q import QLearner
@@ -10,6 +11,7 @@ from particlerl.learners.sac import SACLearner
 __all__ = [
     "ActorCritic",
     "ActorCriticLearner",
+    "FilterLearner",
     "Learner",
     "OffPolicyLearner",
     "QLearner",

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from particlerl.config import (
     Fraction,
     Natural,
     Positive,
+    Settings,
     UsageError,
     Weight,
     When,
@@ -24,7 +25,7 @@ from particlerl.config import (
     setting,
 )
 from particlerl.envs.inputs import MASK, Inputs
-from particlerl.envs.stream import Stream
+from particlerl.envs.stream import Stream, Transition
 from particlerl.learners.base import Learner, LearnerSettings, Runtime, finite_means
 from particlerl.learners.network import ActorCritic, ActorCriticSettings, Output
 from particlerl.learners.optimizer import Optimizer, OptimizerSettings
@@ -61,6 +62,11 @@ class OnPolicySettings(LearnerSettings):
     )
     value_coef: Weight = setting(0.5, "Weight of the value loss.")
     entropy_coef: Weight = setting(0.005, "Weight of the entropy bonus.")
+    anneal_entropy: bool = setting(
+        False,
+        "Lower that weight linearly to 0 over the run.",
+        when=When("an --entropy-coef", lambda config: config.entropy_coef),
+    )
     elbo_coef: Weight = setting(
         0.3, 'Weight of the SMC bound; 0 is the "no ELBO" ablation.', trait="evidence"
     )
@@ -112,13 +118,18 @@ def replay(network: ActorCritic, rollout: Rollout) -> Output:
 
 
 def losses(
-    network: ActorCritic, rollout: Rollout, settings: OnPolicySettings, output: Output | None = None
+    network: ActorCritic,
+    rollout: Rollout,
+    settings: OnPolicySettings,
+    output: Output | None = None,
+    entropy_share: Tensor | float = 1.0,
 ) -> Tensors:
     """The loss and its terms, each a mean over steps and environments:
 
         loss = -Â log π̄(a) + c_V (G - V̄)² + α KL(π̄ ‖ μ̄) - c_H H(π̄) - c_E log mean w
 
     PPO replaces the first term by its clipped surrogate. `output` spares the `replay`.
+    `entropy_share` is what annealing has left of c_H.
     """
     output = output or replay(network, rollout)
     log_prob = output.policy.log_prob(rollout.action)
@@ -135,7 +146,7 @@ def losses(
         "entropy": output.policy.entropy().mean(),
     }
     loss = terms["policy_loss"] + settings.value_coef * terms["value_loss"]
-    loss = loss - settings.entropy_coef * terms["entropy"]
+    loss = loss - settings.entropy_coef * entropy_share * terms["entropy"]
     if network.settings.prior == "tracking":
         terms["kl"] = output.policy.kl(network.prior_policy(output)).mean()
         loss = loss + settings.kl_coef * terms["kl"]
@@ -144,9 +155,9 @@ def losses(
     if output.belief.log_evidence is not None:
         terms["bound"] = output.belief.log_evidence.mean()
         loss = loss - settings.elbo_coef * terms["bound"]
-    terms |= {name: term.mean() for name, term in (output.belief.terms or {}).items()}
     ess = 1 / (2 * output.belief.log_weights.detach()).exp().sum(-1)
-    return {**terms, "ess": ess.mean(), "loss": loss}
+    terms |= {name: term.mean() for name, term in ({"ess": ess} | (output.belief.terms or {})).items()}
+    return terms | {"loss": loss}
 
 
 class Choice(NamedTuple):
@@ -166,12 +177,14 @@ class ActorCriticLearner(Learner):
     With `overlap`, a rollout's updates are made between the steps of the next, while the environments run.
     """
 
-    network_class, parts = ActorCritic, (ActorCriticSettings, OnPolicySettings, OptimizerSettings)
+    network_class: ClassVar[type[ActorCritic]] = ActorCritic
+    parts: ClassVar[tuple[type[Settings], ...]] = (ActorCriticSettings, OnPolicySettings, OptimizerSettings)
 
     def __init__(self, network: ActorCritic, config: Config, runtime: Runtime) -> None:
         self.network, self.runtime = network, runtime
         self.settings = settings = config.of(OnPolicySettings)
-        self.optimizer = Optimizer(network.parameters(), config, runtime)
+        self.optimizer = Optimizer(network.actor_critic_parameters(), config, runtime)
+        self._entropy_share = torch.ones((), device=network.device)  # a tensor, for a CUDA graph to follow
         single = settings.epochs == settings.minibatches == 1
         self.one_pass = single and network.device.type == "cpu" and not settings.overlap
         # With steps to spare, an update takes two of them, so that none waits idly for the environments.
@@ -188,6 +201,8 @@ class ActorCriticLearner(Learner):
 
     def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
         self.optimizer.schedule(progress)
+        if self.settings.anneal_entropy:
+            self._entropy_share.fill_(1 - progress)
         if self.settings.overlap:
             return self._iterate_overlapped(stream)
         if self.one_pass:
@@ -233,9 +248,9 @@ class ActorCriticLearner(Learner):
                 meanwhile()
             self._window.append((self._state, stream.inputs, draws))
             self._state = {name: tensor.detach() for name, tensor in state.items()}
-            reward, terminated, truncated, final = stream.step(action)
+            reward, terminated, truncated, final = self._take(stream, action)
             if final is not None:  # a truncated episode would have gone on
-                reward = reward + self._graphed_value(final, self._state)[0] * truncated * settings.discount
+                reward = reward + self._final_value(final, truncated) * settings.discount
             steps.append((action, log_prob, value, reward, terminated | truncated))
         last_value = self._graphed_value(stream.inputs, self._state)
 
@@ -256,6 +271,14 @@ class ActorCriticLearner(Learner):
                 action = output.policy.sample()
                 log_prob = output.policy.log_prob(action)
                 return Choice(output.belief.state, draws, action[0], log_prob[0], output.value[0].detach())
+
+    def _take(self, stream: Stream, action: Tensor) -> Transition:
+        """What an action leads to, with the reward to learn from."""
+        return stream.step(action)
+
+    def _final_value(self, final: Inputs, truncated: Tensor) -> Tensor:
+        """[B]: the value of going on in the truncated episodes, and 0 in the others."""
+        return self._graphed_value(final, self._state)[0] * truncated
 
     def _value(self, inputs: Inputs, state: Tensors) -> Tensor:
         """[1, B]."""
@@ -299,7 +322,7 @@ class ActorCriticLearner(Learner):
 
     def update(self, rollout: Rollout, output: Output | None = None) -> Tensors:
         """One optimiser step, on tensors alone."""
-        terms = losses(self.network, rollout, self.settings, output)
+        terms = losses(self.network, rollout, self.settings, output, self._entropy_share)
         terms["grad_norm"] = self.optimizer.step(terms["loss"])
         self.network.update_prior()
         return {name: term.detach() for name, term in terms.items()}

@@ -4,7 +4,7 @@ import copy
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from particlerl.beliefs import Belief, BeliefOutput, ParticleFilter, Tensors
 from particlerl.config import (
@@ -33,15 +33,26 @@ class ActorCriticSettings(Settings):
     """The policy and the value"""
 
     summary: Literal["mixture", "gru", "moments"] = setting(
-        "mixture", "Mix one policy per particle, or summarise them first, as DVRL (gru) or DPFRL (moments)."
+        "mixture",
+        "Mix one policy per particle, or summarise them first, as DVRL (gru) or DPFRL (moments).",
+        trait="encoder",
     )
     hidden_size: Count = setting(
-        64, "Width of the summary.", when=When("--summary gru or moments", lambda c: c.summary != "mixture")
+        64,
+        "Width of the summary.",
+        when=When("--summary gru or moments", lambda c: c.summary != "mixture"),
+        trait="encoder",
     )
     moment_function: Literal["exp", "relu"] = setting(
-        "exp", "The function under the mean: DPFRL's paper, or its code.", when=equals("summary", "moments")
+        "exp",
+        "The function under the mean: DPFRL's paper, or its code.",
+        when=equals("summary", "moments"),
+        trait="encoder",
     )
-    head_size: Natural = setting(160, "Width of the hidden layer of each; 0 makes them linear.")
+    head_size: Natural = setting(160, "Width of the hidden layers of each; 0 makes them linear.")
+    head_layers: Count = setting(
+        1, "Their number.", when=When("a --head-size", lambda config: config.head_size)
+    )
     initial_std: Positive = setting(
         1.0,
         "Deviation of the policy before training, in half-widths of the action's range.",
@@ -90,8 +101,10 @@ class ActorCritic(Network):
         elif settings.summary == "moments":
             self.summary = MomentSummary(features, settings.hidden_size, settings.moment_function)
         features = features if self.summary is None else self.summary.size
-        self.policy = Policy(features, spaces.action, settings.head_size, settings.initial_std)
-        self.value = Value(features, settings.head_size)
+        self.policy = Policy(
+            features, spaces.action, settings.head_size, settings.initial_std, settings.head_layers
+        )
+        self.value = Value(features, settings.head_size, settings.head_layers)
         self.prior = (
             copy.deepcopy(self.policy).requires_grad_(False) if settings.prior == "tracking" else None
         )
@@ -145,6 +158,10 @@ class ActorCritic(Network):
         """The state from which `forward` goes on after these steps."""
         with self.autocast():
             return self.belief.advance(inputs, state, draws)
+
+    def actor_critic_parameters(self) -> list[nn.Parameter]:
+        """Those that the learner's loss trains."""
+        return list(self.parameters())
 
     def prior_policy(self, output: Output) -> Mixture:
         """μ̄ = Σ W_k μ(· | particle k), without gradients."""

@@ -128,10 +128,10 @@ class CategoricalMixture(Mixture):
 class Policy(nn.Module):
     """A head on each particle's features: logits, or the mean of a Gaussian with a learned deviation."""
 
-    def __init__(self, features: int, action: Part, width: int, initial_std: float) -> None:
+    def __init__(self, features: int, action: Part, width: int, initial_std: float, layers: int = 1) -> None:
         super().__init__()
         self.classes = action.classes
-        self.net = head(features, width, action.size, gain=0.01)
+        self.net = head(features, width, action.size, 0.01, layers)
         log_std = torch.full((action.size,), math.log(initial_std))
         self.log_std = nn.Parameter(log_std) if action.kind == "real" else None
 

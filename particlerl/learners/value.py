@@ -18,9 +18,9 @@ class Value(nn.Module):
     std: Tensor
     updates: Tensor
 
-    def __init__(self, features: int, hidden: int) -> None:
+    def __init__(self, features: int, hidden: int, layers: int = 1) -> None:
         super().__init__()
-        self.net = head(features, hidden, 1, gain=0.0)  # a first value of 0 suits every scale of reward
+        self.net = head(features, hidden, 1, 0.0, layers)  # a first value of 0 suits every scale of reward
         for name, start in (("mean", 0.0), ("std", 1.0), ("updates", 0.0)):
             self.register_buffer(name, torch.tensor(start))
 

@@ -8,6 +8,7 @@ once per environment, for all time steps together, and `forward` adds the second
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -89,9 +90,11 @@ def dense(inputs: int, outputs: int, batch_norm: bool = False) -> list[nn.Module
     return [linear(inputs, outputs, RELU_GAIN), *activation(outputs, batch_norm)]
 
 
-def head(inputs: int, hidden: int, outputs: int, gain: float) -> nn.Sequential:
-    """One hidden layer, or none if `hidden` is 0."""
-    return nn.Sequential(*(dense(inputs, hidden) if hidden else []), linear(hidden or inputs, outputs, gain))
+def head(inputs: int, hidden: int, outputs: int, gain: float, layers: int = 1) -> nn.Sequential:
+    """That many hidden layers, or none if `hidden` is 0."""
+    widths = [inputs, *[hidden] * (layers if hidden else 0)]
+    body = [module for pair in pairwise(widths) for module in dense(*pair)]
+    return nn.Sequential(*body, linear(widths[-1], outputs, gain))
 
 
 class OverTime(nn.Sequential):
