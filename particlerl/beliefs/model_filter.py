@@ -16,7 +16,7 @@ from particlerl.envs.laws import count_classes
 from particlerl.envs.make import envs_for, is_from_python
 from particlerl.envs.model import Dynamics, as_action, make_model, rows_of, with_rows
 from particlerl.envs.observations import own_observation
-from particlerl.nn.cloud import CloudSummary
+from particlerl.nn.cloud import CloudSummary, as_weights
 from particlerl.ops.private import pytree, sequence_number
 from particlerl.smc import log_prob
 from particlerl.smc.context import drawing_from, surely_finite
@@ -159,7 +159,7 @@ class ModelFilter(Belief):
 
     def expected_reward(self, state: Tensors, action: Tensor) -> Tensor:
         """Σ W_k reward(x_k, a), `[B]`, for an agent's actions `[B, A]`."""
-        return self._mean_reward(self._states(state), state["log_weights"].exp(), self._action(action))
+        return self._mean_reward(self._states(state), as_weights(state["log_weights"]), self._action(action))
 
     def _moved(self, cloud: _Weighed, action: Tensor, observation: Any, inputs: Inputs) -> _Weighed:
         dynamics, before, log_weights = self.dynamics, cloud.x, cloud.log_weights
@@ -204,7 +204,7 @@ class ModelFilter(Belief):
     def _summary(self, x: Any, log_weights: Tensor) -> Tensor:
         summary = self.summary(self._features(x), log_weights)
         if self.rated_actions:
-            weights, first = log_weights.exp(), int(self.spaces.action.low[0])
+            weights, first = as_weights(log_weights), int(self.spaces.action.low[0])
             actions = torch.arange(first, first + self.rated_actions, device=weights.device)
             rewards = [
                 self._mean_reward(x, weights, a) for a in actions[:, None, None].repeat(1, len(weights), 1)

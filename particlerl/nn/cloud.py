@@ -47,7 +47,7 @@ class CloudSummary(nn.Module):
 
     def forward(self, leaves: Sequence[Tensor], log_weights: Tensor) -> Tensor:
         flags, integers, reals = _by_kind(leaves)
-        weights = log_weights.exp().float()
+        weights = as_weights(log_weights)
         # Torch converts bytes with vector instructions, and booleans one by one.
         parts = [2 * (weights[:, None] @ leaf.view(torch.uint8).float())[:, 0] for leaf in flags]
         parts += [GAIN * self._histograms(leaf.long(), weights).sqrt() for leaf in integers]
@@ -84,3 +84,8 @@ def _by_kind(leaves: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list
 
 def _width(leaves: list[Tensor]) -> int:
     return sum(leaf.shape[-1] for leaf in leaves)
+
+
+def as_weights(log_weights: Tensor) -> Tensor:
+    """In float32, and at least 1e-26: a CPU is many times slower on numbers that underflow."""
+    return log_weights.float().clamp_min(-60).exp_()
