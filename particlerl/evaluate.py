@@ -204,6 +204,7 @@ def main(
     wrapper: tuple[str, ...] | None = None,
     best: bool = False,
     belief: str | None = None,
+    model: str | None = None,
     trust: bool = False,
 ) -> None:
     """Score the agent in a run folder on fresh episodes.
@@ -224,12 +225,14 @@ def main(
         wrapper: Other wrappers, or the run's own again to allow their modules.
         best: Score the checkpoint whose periodic evaluation was best, instead of the last.
         belief: The run's belief again, to allow its module.
+        model: The run's model again, to allow its module.
         trust: Import the modules that the run names, which runs their code.
     """
     with plain_errors():
         if not all(0 <= level <= 1 for level in flicker):
             raise UsageError(f"--flicker must be between 0 and 1, not {flicker}")
-        agent, levels = load(folder, device, belief=belief, trust=trust, best=best), flicker or (None,)
+        agent = load(folder, device, belief=belief, model=model, trust=trust, best=best)
+        levels = flicker or (None,)
         common: dict[str, Any] = {"seed": seed, "greedy": greedy, "env": env, "episode_limit": episode_limit}
         common |= {"env_kwargs": env_kwargs, "wrapper": wrapper}
         if video is not None:

@@ -7,7 +7,7 @@ from particlerl.agents.agent import trusted
 from particlerl.agents.settings import Flags, belief_name, configure, reopen
 from particlerl.config import Config, Task, UsageError, describe, flag, to_json
 from particlerl.envs.fingerprint import is_from_python
-from particlerl.envs.make import EnvSource, TaskSettings, inherited_kwargs, probe
+from particlerl.envs.make import MODEL_ENV, EnvSource, TaskSettings, inherited_kwargs, probe
 from particlerl.run import distributed
 from particlerl.run.folder import BEST, RunFolder
 from particlerl.run.settings import FREE_SETTINGS, MACHINE_SETTINGS, RunSettings
@@ -36,6 +36,8 @@ def begun(settings: Values, factory: EnvSource | None, trust: bool) -> Config:
     """A new run's settings."""
     inherited = _inherited(settings, factory, trust) if settings.get("init_from") else {}
     settings = Flags(inherited | settings).checked(settings)
+    if settings.get("model") and "env" not in inherited | settings:
+        settings["env"] = MODEL_ENV
     if inherited and "env_kwargs" in settings:
         settings["env_kwargs"] = inherited["env_kwargs"] | settings["env_kwargs"]
     task = _task(Config(**inherited | settings), factory)

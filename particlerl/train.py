@@ -19,6 +19,7 @@ from particlerl.envs.copies import Factory
 from particlerl.envs.fingerprint import is_from_python
 from particlerl.envs.inputs import seed_environments
 from particlerl.envs.make import EnvSource, env_name, envs_for, is_pomdp_file, spaces_of
+from particlerl.envs.model import model_name
 from particlerl.envs.stream import derive_seed
 from particlerl.envs.wrappers import wrapper_names
 from particlerl.evaluate import periodic_figures
@@ -56,7 +57,8 @@ def train(
         seeds: Train one run for each, in `out/seed-N` and in a process of its own, and return `out`.
             `resume` continues them, by default all, and gives a new seed the settings of the others.
         jobs: How many of the `seeds` train at once. By default enough to keep every core busy.
-        settings: The agent's flags. `wrapper` may also be a class or a function, or a list of them.
+        settings: The agent's flags. `wrapper` may also be a class or a function, or a list of them,
+            and `model` a class or a function.
     """
     if not (callback is None or callable(callback)):
         raise UsageError(f"callback must be a function of (metrics, agent), not {callback!r}")
@@ -65,6 +67,8 @@ def train(
     with distributed.process_group(), host.own_random_states():
         if env is not None:
             settings["env"] = _shared_name(env)
+        if "model" in settings:
+            settings["model"] = model_name(settings["model"])
         if "wrapper" in settings:
             settings["wrapper"] = wrapper_names(settings["wrapper"])
         if isinstance(settings.get("init_from"), str | Path):

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from particlerl.agents.settings import belief_class, belief_name, reopen
 from particlerl.agents.table import AGENTS
-from particlerl.beliefs import Belief, BeliefOutput
+from particlerl.beliefs import Belief, BeliefOutput, Hypotheses, ModelFilter
 from particlerl.config import PASSED, Config, UsageError, require_trust
 from particlerl.envs.inputs import Preprocessor, empty_entries
 from particlerl.envs.make import env_name, module_of
+from particlerl.envs.model import find_model, model_name
 from particlerl.envs.wrappers import wrapper_names
 from particlerl.nn.layers import full_precision, in_float32
 from particlerl.run.folder import RunFolder
+from particlerl.smc.trees import at
 from particlerl.spaces import Spaces, flat_mask
 
 
@@ -52,11 +54,16 @@ class Agent:
         self._belief: BeliefOutput | None = None
 
     @property
-    def belief(self) -> Particles | None:
-        """After the last observation; of a batch, it leads with B. The tensors are the caller's own."""
+    def belief(self) -> Particles | Hypotheses | None:
+        """After the last observation; of a batch, it leads with B. The tensors are the caller's own.
+
+        The `filter` agent gives states of its model. The others give features, which stand for no state.
+        """
         if self._belief is None:
             return None
         rows = slice(None) if self._batched else 0
+        if isinstance(self.network.belief, ModelFilter):
+            return at(self.network.belief.hypotheses(self._state), rows)
         features, log_weights = self._belief.features[0, rows], self._belief.log_weights[0, rows]
         return Particles(full_precision(features).clone(), log_weights.exp())
 
@@ -168,16 +175,18 @@ def load(
     device: str = "cpu",
     *,
     belief: str | type[Belief] | None = None,
+    model: Any = None,
     trust: bool = False,
     best: bool = False,
 ) -> Agent:
     """The agent in a run folder's last checkpoint, or in the one whose periodic evaluation was `best`.
 
     A module that the folder names is imported only with `trust`, unless it is particlerl's, ale-py's or
-    POPGym's. Instead, you may import it yourself, or give the `belief` again.
+    POPGym's. Instead, you may import it yourself, or give the `belief` or the `model` again.
     """
     run = RunFolder(folder)
-    config = run.with_own_model(trusted(run.read_config(), belief, trust))
+    saved = run.read_config() if model is None else run.read_config().replace(model=model_name(model))
+    config = run.with_own_model(trusted(saved, belief, trust))
     state = run.read_checkpoint(best)["agent"]
     with torch.random.fork_rng(devices=[]):  # building a network draws its weights
         agent = Agent(Spaces.from_dict(state["spaces"]), config, device)
@@ -196,6 +205,9 @@ def trusted(saved: Config, belief: str | type[Belief] | None, trust: bool) -> Co
     config = reopen(saved)
     if trust:
         wrapper_names(config.wrapper)
+        model_name(config.model)
+    elif config.model:
+        find_model(config.model)
     return config
 
 

@@ -108,15 +108,16 @@ ACTOR_CRITIC = Family({}, PIXELS, PAPER, PAPER_PIXELS, WIDE)
 _FILTER: Layer = {
     "device": "cpu",  # a model that is no `nn.Module` may hold tensors that would not follow it to a GPU
     "steps": 3_000_000,
-    "num_envs": 256,
+    "num_envs": 512,
     "head_size": 128,
     "head_layers": 2,
     "prior": "none",
     "epochs": 2,
-    "discount": 0.95,
+    "discount": 0.98,
     "gae_lambda": 0.8,
-    "entropy_coef": 0.2,
+    "entropy_coef": 0.4,
     "anneal_entropy": True,
+    "bounded_entropy": True,
     "log_steps": 16_384,
 }
 FILTER = Family(

@@ -6,7 +6,7 @@ from particlerl.beliefs.dpfrl import DiscriminativeFilter
 from particlerl.beliefs.exact import ExactBelief
 from particlerl.beliefs.frames import FrameStack
 from particlerl.beliefs.lstm import ActionLSTM, DecoupledLSTM, ObservationLSTM
-from particlerl.beliefs.model_filter import ModelFilter
+from particlerl.beliefs.model_filter import Hypotheses, ModelFilter
 from particlerl.beliefs.particle_filter import ParticleFilter
 from particlerl.beliefs.rnn import Recurrent
 from particlerl.beliefs.vrnn import VariationalRNN
@@ -24,6 +24,7 @@ __all__ = [
     "EncoderSettings",
     "ExactBelief",
     "FrameStack",
+    "Hypotheses",
     "InputEncoder",
     "Inputs",
     "ModelFilter",

@@ -11,9 +11,10 @@ from torch import Tensor
 import particlerl as prl
 from particlerl.beliefs.base import SEVERAL_PARTICLES, Belief, BeliefOutput, ParticleSettings, Tensors
 from particlerl.config import Config, Count, Fraction, UsageError, When, setting
+from particlerl.envs.fingerprint import is_from_python
 from particlerl.envs.inputs import Inputs
 from particlerl.envs.laws import count_classes
-from particlerl.envs.make import envs_for, is_from_python
+from particlerl.envs.make import envs_for
 from particlerl.envs.model import Dynamics, as_action, make_model, rows_of, with_rows
 from particlerl.envs.observations import own_observation
 from particlerl.nn.cloud import CloudSummary, as_weights

@@ -74,7 +74,7 @@ class VariationalRNN(Belief):
         ratio = (std / prior_std).square()
         kl = (((mean - prior_mean) / prior_std).square() + ratio - 1 - ratio.log()).sum(-1) / 2
         source = torch.cat([previous, z], dim=-1).unsqueeze(2)
-        seen = sum(
+        seen: Any = sum(
             model.log_prob(action, source, inputs.observation[x]) for x, model in self.emissions.items()
         )
         terms = {"bound_observation": seen.squeeze(-1), "bound_kl": kl}

@@ -21,12 +21,13 @@ class InputSettings(Settings):
     """What the agent is given"""
 
     clip_rewards: bool = setting(
-        False, "Learn from the sign of the reward, modelled as one of three classes."
+        False, "Learn from the sign of the reward, modelled as one of three classes.", trait="encoder"
     )
     normalize_observations: bool = setting(
         True,
         "Standardise observations by their running mean and deviation.",
         when=When("real-valued observations", lambda config: config.task.real),
+        trait="encoder",
     )
     stagger: Natural = setting(
         200, "Restart each environment once within this many steps, so that episodes fall out of phase."

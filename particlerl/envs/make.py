@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -30,17 +29,17 @@ from particlerl.envs.atari import Atari
 from particlerl.envs.cassandra import read_pomdp
 from particlerl.envs.copies import Factory, copies
 from particlerl.envs.fingerprint import is_from_python, python_name
-from particlerl.envs.finite import FiniteEnv, horizon
+from particlerl.envs.finite import FiniteEnv, default_limit
 from particlerl.envs.flicker import Flicker
+from particlerl.envs.model import make_model
+from particlerl.envs.simulation import Simulation
 from particlerl.envs.single import Single
 from particlerl.envs.tabular import Tabular
 from particlerl.envs.wrappers import Wrap, find_wrapper
 from particlerl.spaces import Spaces
 
 EnvSource = str | Path | Factory
-UNDISCOUNTED_STEPS = (
-    2000  # of a `.pomdp` file's episode: with neither an end nor a discount, it needs a length
-)
+MODEL_ENV = "<model>"  # the name of an environment that is the run's own model
 _ATARI = ("ale_py.env:AtariEnv", "particlerl.envs.atari:flickering_atari")
 _PACKAGES = {"popgym": "popgym", "MiniGrid": "minigrid", "BabyAI": "minigrid"}  # by the start of their ids
 
@@ -53,6 +52,19 @@ class TaskSettings(Settings):
         "Any Gymnasium id, such as ALE/Pong-v5 or my_module:MyEnv-v0, or the path of a .pomdp file.",
     )
     env_kwargs: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
+    model: str = setting(
+        "",
+        "A model of the task, as module:Class, for --agent filter to filter with. Without --env it is the "
+        "environment too, for any agent.",
+        when=When(
+            "--agent filter, or no --env", lambda config: config.agent == "filter" or config.env == MODEL_ENV
+        ),
+    )
+    model_kwargs: dict[str, Any] = setting(
+        {},
+        "Keyword arguments of the model. Where it is the environment, --env-kwargs are laid over them.",
+        when=When("--model", lambda config: config.model),
+    )
     wrapper: list[str] = setting(
         [], "Gymnasium wrappers, innermost first, each as module:Class or 'module:Class(arguments)'."
     )
@@ -83,6 +95,7 @@ def make_envs(
     wrappers: Sequence[Wrap] = (),
     workers: int = 0,
     threads: int = 0,
+    model: str = "",
 ) -> VectorEnv:
     """`num_envs` copies that reset in the step that ends an episode. `kwargs` go to the environment.
 
@@ -90,7 +103,8 @@ def make_envs(
     environment's own. A `.pomdp` file is truncated once its discount leaves only 0.1% of the return.
     The `wrappers` go around each copy, inside the flicker. `workers` subprocesses step the copies, except
     those of Atari and the built-in tasks, which without wrappers are stepped together. `threads` is how many
-    emulators of Atari run at once, unless `kwargs` say; 0 leaves that to ale-py.
+    emulators of Atari run at once, unless `kwargs` say; 0 leaves that to ale-py. If `env` is `MODEL_ENV`,
+    it is a `Simulation` of the `model` of that name.
     """
     kwargs = kwargs or {}
     limited: dict[str, Any] = kwargs | ({"max_episode_steps": episode_limit} if episode_limit else {})
@@ -105,10 +119,12 @@ def make_envs(
 
     with _blamed(env):
         if is_pomdp_file(env):
-            model = read_pomdp(env, limited.pop("errors", "surrogateescape"))
-            steps = horizon(model.discount)
-            own: dict[str, Any] = {"max_episode_steps": steps if steps < math.inf else UNDISCOUNTED_STEPS}
-            envs = arrays(partial(Tabular, model, **own | limited))
+            pomdp = read_pomdp(env, limited.pop("errors", "surrogateescape"))
+            own: dict[str, Any] = {"max_episode_steps": default_limit(pomdp.discount)}
+            envs = arrays(partial(Tabular, pomdp, **own | limited))
+        elif env == MODEL_ENV:
+            arguments = {name: value for name, value in kwargs.items() if name != "render_mode"}
+            envs = arrays(partial(Simulation, make_model(model, arguments), max_episode_steps=episode_limit))
         elif callable(env):
             envs = each(partial(env, **kwargs))
         elif is_atari(spec := _find_spec(str(env))):
@@ -140,12 +156,13 @@ def envs_for(
     return make_envs(
         env or task.env,
         num_envs,
-        kwargs | (more or {}),
+        (task.model_kwargs if (env or task.env) == MODEL_ENV else {}) | kwargs | (more or {}),
         flicker=task.flicker,
         episode_limit=task.episode_limit,
         wrappers=list(map(find_wrapper, task.wrapper)),
         workers=task.workers,
         threads=threads,
+        model=task.model,
     )
 
 
@@ -177,6 +194,8 @@ def env_name(env: EnvSource) -> str:
         return os.path.abspath(env)  # links stay, since their targets may lack the suffix
     if callable(env):
         return python_name(env)
+    if env == MODEL_ENV:
+        return MODEL_ENV
     if not isinstance(env, str):
         raise UsageError(
             "env must be an id, a .pomdp file, or a function or class that makes a new environment"
@@ -198,7 +217,7 @@ def original(envs: VectorEnv) -> VectorEnv:
 def own_discount(envs: VectorEnv) -> float | None:
     """The discount that is part of the task, if there is one."""
     task = original(envs)
-    return task.discount if isinstance(task, FiniteEnv) else None
+    return task.discount if isinstance(task, FiniteEnv | Simulation) else None
 
 
 def flicker_of(envs: VectorEnv) -> float:

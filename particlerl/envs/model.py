@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from particlerl.config import UsageError, require_trust
+from particlerl.config import PASSED, UsageError, require_trust
 from particlerl.envs.laws import stratified
 from particlerl.smc.missing import Move
 from particlerl.smc.model import Habits, broadcasts, call, checked, has, place
@@ -19,7 +19,7 @@ from particlerl.smc.trees import map_leaves, map_tensors
 
 Shape = tuple[int, int]  # (B, K)
 
-_makers: dict[str, Callable[..., Any]] = {}  # that the caller has given, and so trusts
+_NEEDED = ("initial", "transition", "observation")
 
 
 class Model(Protocol):
@@ -54,39 +54,57 @@ class Model(Protocol):
         """
 
 
-def model_name(model: Any) -> Any:
-    """The name, as module:Class, of a class or function that makes a model. It imports a named one."""
+def model_name(model: Any) -> str:
+    """What `config.json` records of a class or function that makes a model, or of its name, module:Class.
+
+    It imports that module, and counts as the caller's word that the model may be run.
+    """
     if isinstance(model, type) or inspect.isfunction(model):
-        _makers[name := f"{model.__module__}:{model.__qualname__}"] = model
+        PASSED[name := f"{model.__module__}:{model.__qualname__}"] = model
         return name
     if not isinstance(model, str):
         raise UsageError(
             f"model must be a class or a function that a saved run can call again, not a "
             f"{type(model).__name__} object: give its arguments as model_kwargs"
         )
-    if model:
-        _maker(model)
+    if model and model not in PASSED:
+        PASSED[model] = _imported(model)
     return model
 
 
+def find_model(name: str) -> Callable[..., Any]:
+    """What makes the model of that name.
+
+    The name may come from a stranger's run folder. So unless `model_name` has seen it, its module must be
+    trusted, and since that module may be `subprocess`, it must lead to a class with a model's methods.
+    """
+    if name in PASSED:
+        return PASSED[name]
+    require_trust(name.partition(":")[0], "model")
+    maker = _imported(name)
+    if not (isinstance(maker, type) and all(has(maker, method) for method in _NEEDED)):
+        raise UsageError(
+            f"the run's --model would call {name}: if you trust it, pass --trust (trust=True in Python), "
+            "or give --model again"
+        )
+    return maker
+
+
 def make_model(name: str, kwargs: dict[str, Any]) -> Any:
-    """The model of that name. Its module must be particlerl's, or have been imported, as by `model_name`."""
-    if name not in _makers:
-        require_trust(name.partition(":")[0] if ":" in name else name, "model")
-    maker = _maker(name)
+    maker = find_model(name)
     try:
         inspect.signature(maker).bind(**kwargs)
     except TypeError as error:
         raise UsageError(f"the arguments {kwargs} do not fit the model {name}: {error}") from error
     model = maker(**kwargs)
-    if lacking := [method for method in ("initial", "transition", "observation") if not has(model, method)]:
+    if lacking := [method for method in _NEEDED if not has(model, method)]:
         raise UsageError(f"the model {name} must have a method {lacking[0]}")
     return model
 
 
-def _maker(name: str) -> Callable[..., Any]:
+def _imported(name: str) -> Callable[..., Any]:
     try:
-        maker = _makers.get(name) or (pkgutil.resolve_name(name) if ":" in name else None)
+        maker = pkgutil.resolve_name(name) if ":" in name else None
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"cannot import the model {name!r}: {error}") from error
     if not callable(maker):

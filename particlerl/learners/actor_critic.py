@@ -29,6 +29,7 @@ from particlerl.envs.stream import Stream, Transition
 from particlerl.learners.base import Learner, LearnerSettings, Runtime, finite_means
 from particlerl.learners.network import ActorCritic, ActorCriticSettings, Output
 from particlerl.learners.optimizer import Optimizer, OptimizerSettings
+from particlerl.learners.policy import GaussianMixture
 from particlerl.learners.value import average_advantages, generalized_advantages
 from particlerl.nn.foreground import update_backgrounds
 from particlerl.ops.private import tree_map
@@ -66,6 +67,11 @@ class OnPolicySettings(LearnerSettings):
         False,
         "Lower that weight linearly to 0 over the run.",
         when=When("an --entropy-coef", lambda config: config.entropy_coef),
+    )
+    bounded_entropy: bool = setting(
+        False,
+        "Give no bonus for spread beyond the bounds of an action, where it is clipped and explores nothing.",
+        when=When("Box actions and an --entropy-coef", lambda c: c.task.continuous and c.entropy_coef),
     )
     elbo_coef: Weight = setting(
         0.3, 'Weight of the SMC bound; 0 is the "no ELBO" ablation.', trait="evidence"
@@ -145,6 +151,8 @@ def losses(
         "value_loss": ((rollout.target - output.value) / network.value.std).square().mean(),
         "entropy": output.policy.entropy().mean(),
     }
+    if settings.bounded_entropy and isinstance(output.policy, GaussianMixture):
+        terms["entropy"] = terms["entropy"] - output.policy.overshoot(network.policy.bounded).mean()
     loss = terms["policy_loss"] + settings.value_coef * terms["value_loss"]
     loss = loss - settings.entropy_coef * entropy_share * terms["entropy"]
     if network.settings.prior == "tracking":

@@ -77,6 +77,11 @@ class GaussianMixture(Mixture):
             (self.std.log() + math.log(2 * math.pi * math.e) / 2).sum(), -distances / 8
         )
 
+    def overshoot(self, bounded: Tensor) -> Tensor:
+        """About the entropy that tanh would take from the `bounded` entries: 2 log cosh u, at mean ± std."""
+        ends = torch.stack([self.means - self.std, self.means + self.std])
+        return self._mean(((torch.logaddexp(ends, -ends) - math.log(2)).sum(0) * bounded).sum(-1))
+
     def kl(self, other: Self) -> Tensor:
         ratio = (self.std / other.std).square()
         shift = ((self.means - other.means) / other.std).square().sum(-1)
@@ -128,12 +133,17 @@ class CategoricalMixture(Mixture):
 class Policy(nn.Module):
     """A head on each particle's features: logits, or the mean of a Gaussian with a learned deviation."""
 
+    bounded: Tensor
+
     def __init__(self, features: int, action: Part, width: int, initial_std: float, layers: int = 1) -> None:
         super().__init__()
         self.classes = action.classes
         self.net = head(features, width, action.size, 0.01, layers)
         log_std = torch.full((action.size,), math.log(initial_std))
         self.log_std = nn.Parameter(log_std) if action.kind == "real" else None
+        self.register_buffer(
+            "bounded", torch.tensor(() if action.classes else action.bounded), persistent=False
+        )
 
     def forward(self, features: Tensor, log_weights: Tensor, mask: Tensor | None = None) -> Mixture:
         output = full_precision(self.net(features))
