@@ -115,7 +115,7 @@ _FILTER: Layer = {
     "epochs": 2,
     "discount": 0.98,
     "gae_lambda": 0.8,
-    "entropy_coef": 0.4,
+    "entropy_coef": 0.7,
     "anneal_entropy": True,
     "bounded_entropy": True,
     "log_steps": 16_384,

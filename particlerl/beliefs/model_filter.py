@@ -50,7 +50,7 @@ class ModelFilterSettings(ParticleSettings):
 
     particles: Count = setting(256, "K, the number of particles.")
     ess_threshold: Fraction = setting(
-        0.25, "Resample when the effective sample size is below this share of K.", when=SEVERAL_PARTICLES
+        0.5, "Resample when the effective sample size is below this share of K.", when=SEVERAL_PARTICLES
     )
     reward_in_filter: bool = setting(True, "Weigh particles by the reward too.", when=model_has("payment"))
 

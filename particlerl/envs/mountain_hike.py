@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
-from torch.distributions import Independent, Normal
+from torch.distributions import Cauchy, Independent, Normal
 
 from particlerl.envs.single import METADATA, Single
 
@@ -18,7 +18,7 @@ STRIDE, STRIDE_STD = 0.05, 0.025
 OBSERVATION_SCALE = 10.0
 PICTURE_SIDE = 256
 # No particle fits an exact number, so a filter allows for at least this error in a sighting and a reward.
-LEAST_NOISE, REWARD_NOISE = 0.1, 0.1
+LEAST_NOISE, REWARD_NOISE = 0.1, 0.05
 
 # The three ridges are Gaussian densities: their heights, centres and deviations.
 _HEIGHT = np.array([1.0, 0.8, 0.55])
@@ -75,8 +75,9 @@ class Hike:
     def first_observation(self, x: Tensor) -> Independent:
         return self.observation(x)
 
-    def payment(self, x: Tensor, action: Tensor, arrived: Tensor) -> Normal:
-        return Normal(terrain(arrived) - 0.1 * STRIDE * action.norm(dim=-1), REWARD_NOISE, False)
+    def payment(self, x: Tensor, action: Tensor, arrived: Tensor) -> Cauchy:
+        """Under light tails, a cloud on the wrong flank of a ridge would overrule its sightings for good."""
+        return Cauchy(terrain(arrived) - 0.1 * STRIDE * action.norm(dim=-1), REWARD_NOISE, False)
 
 
 def _around(mean: Tensor, deviation: float | Tensor) -> Independent:

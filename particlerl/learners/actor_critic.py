@@ -65,7 +65,7 @@ class OnPolicySettings(LearnerSettings):
     entropy_coef: Weight = setting(0.005, "Weight of the entropy bonus.")
     anneal_entropy: bool = setting(
         False,
-        "Lower that weight linearly to 0 over the run.",
+        "Scale that weight by the square of the share of the run that is left.",
         when=When("an --entropy-coef", lambda config: config.entropy_coef),
     )
     bounded_entropy: bool = setting(
@@ -210,7 +210,7 @@ class ActorCriticLearner(Learner):
     def iterate(self, stream: Stream, progress: float) -> dict[str, float]:
         self.optimizer.schedule(progress)
         if self.settings.anneal_entropy:
-            self._entropy_share.fill_(1 - progress)
+            self._entropy_share.fill_((1 - progress) ** 2)
         if self.settings.overlap:
             return self._iterate_overlapped(stream)
         if self.one_pass:
