@@ -22,6 +22,7 @@ from matplotlib.ticker import EngFormatter
 from particlerl.agents import load
 from particlerl.beliefs import ParticleFilter
 from particlerl.cli import plain_errors
+from particlerl.cloud import cloud
 from particlerl.config import UsageError, flag
 from particlerl.envs.make import EnvSource, envs_for, flicker_of
 from particlerl.envs.mountain_hike import MountainHike, terrain_map
@@ -210,7 +211,7 @@ def _counted(name: str, seeds: int) -> str:
 def main(
     folders: tuple[Path, ...],
     /,
-    kind: Literal["curves", "filter", "paths", "frames", "flicker"] = "curves",
+    kind: Literal["curves", "filter", "paths", "frames", "flicker", "cloud"] = "curves",
     x: Literal["step", "seconds", "cpu_seconds"] | None = None,
     out: Path | None = None,
     trust: bool = False,
@@ -229,7 +230,8 @@ def main(
         folders: Run folders, or folders of seeds.
         kind: curves: the return, averaged over seeds. filter: the effective sample size and the SMC
             bound. paths: hikes on the MountainHike map. frames: one run's reconstructions.
-            flicker: the return at each probability of a blank observation.
+            flicker: the return at each probability of a blank observation. cloud: the particles of one run
+            of filter, beside the true state.
         x: The horizontal axis of curves and filter. By default the step.
         out: The picture's file, such as curves.pdf or curves.svg. By default KIND.png.
         trust: Import the modules that the runs name, which runs their code. curves and filter need none.
@@ -251,6 +253,7 @@ def main(
         "paths": paths,
         "frames": frames,
         "flicker": flicker,
+        "cloud": cloud,
     }
     with plain_errors():
         taken = inspect.signature(kinds[kind]).parameters

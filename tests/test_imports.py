@@ -35,6 +35,7 @@ COMMANDS = (
     "table",
     "export",
     "figures",
+    "cloud",
 )
 MAY_NOT_IMPORT = {
     "envs": ("nn", "beliefs", "learners", "agents", "run", *COMMANDS),

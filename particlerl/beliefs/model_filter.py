@@ -4,30 +4,30 @@ import math
 from contextlib import closing
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import particlerl as prl
-from particlerl.beliefs.base import SEVERAL_PARTICLES, Belief, BeliefOutput, ParticleSettings, Tensors
-from particlerl.config import Config, Count, Fraction, UsageError, When, setting
+from particlerl.beliefs.base import SEVERAL_PARTICLES, Belief, BeliefOutput, Tensors
+from particlerl.config import Config, Count, Fraction, Settings, UsageError, When, setting
 from particlerl.envs.fingerprint import is_from_python
 from particlerl.envs.inputs import Inputs
 from particlerl.envs.laws import count_classes
 from particlerl.envs.make import envs_for
 from particlerl.envs.model import Dynamics, as_action, make_model, rows_of, with_rows
 from particlerl.envs.observations import own_observation
+from particlerl.envs.survey import survey
 from particlerl.nn.cloud import CloudSummary, as_weights
 from particlerl.ops.private import pytree, sequence_number
 from particlerl.smc import log_prob
 from particlerl.smc.context import drawing_from, surely_finite
 from particlerl.smc.model import has
+from particlerl.smc.rules import without_dead
 from particlerl.smc.shield import shield
 from particlerl.smc.trees import map_tensors, named_leaves, tensors, total
 from particlerl.spaces import Spaces
 
 CLASSES = 64
-WALKS, WALK_STEPS, TYPICAL = 256, 64, 2048  # the typical states are some of those that random walks reach
 
 
 def model_of(config: Config) -> Any:
@@ -45,12 +45,15 @@ def model_has(method: str) -> When:
     return When(f"a model with a method {method}", lambda config: has(model_of(config), method))
 
 
-class ModelFilterSettings(ParticleSettings):
+class ModelFilterSettings(Settings):
     """The filter on the task's model"""
 
     particles: Count = setting(256, "K, the number of particles.")
-    ess_threshold: Fraction = setting(
-        0.5, "Resample when the effective sample size is below this share of K.", when=SEVERAL_PARTICLES
+    ess_threshold: Fraction | None = setting(
+        None,
+        "Resample when the effective sample size is below this share of K. None means 0.5, or 0 if the "
+        "transition has no noise: copies would then never part, and resampling only loses hypotheses.",
+        when=SEVERAL_PARTICLES,
     )
     reward_in_filter: bool = setting(True, "Weigh particles by the reward too.", when=model_has("payment"))
 
@@ -82,8 +85,8 @@ class ModelFilter(Belief):
     policy does not train the model, so `track` filters once and leaves that vector among the draws, and a
     replay only reads it.
 
-    If no particle explains a step, the filter starts again from those of 2,048 typical states that explain
-    the observation. If none does, it keeps its particles and ignores the step's evidence.
+    If no particle explains a step, the filter starts again from the typical states of a `Survey` that
+    explain the observation. If none does, it keeps its particles and ignores the step's evidence.
     """
 
     settings_class, lacks = ModelFilterSettings, ("parameters", "recurrence", "evidence", "encoder")
@@ -99,11 +102,13 @@ class ModelFilter(Belief):
         discrete = spaces.action.kind == "categorical" and not spaces.action.shape
         self.rated_actions = spaces.action.size if discrete and self.dynamics.has("reward") else 0
         with torch.no_grad(), drawing_from(torch.Generator().manual_seed(0)):
-            self._typical, largest_reward = self._explore()
+            self._typical, largest_reward, noisy = survey(self.dynamics, spaces)
             listed = [count_classes(law) for _, law in named_leaves(self.model.initial())]
             classes = getattr(self.model, "classes", max(CLASSES, *listed))
             self.summary = CloudSummary(self._features(self._typical), classes)
         self.register_buffer("reward_scale", torch.tensor(largest_reward or 1.0))
+        given = self.settings.ess_threshold
+        self.threshold = (0.5 if noisy else 0.0) if given is None else given
         self._structure = pytree.tree_structure(self._typical)
         self.feature_size = self.summary.size + self.rated_actions
 
@@ -129,10 +134,7 @@ class ModelFilter(Belief):
             cloud = self._moved(cloud, action, observation, inputs)
         if len(starting):
             cloud = with_rows(cloud, starting, self._started(rows_of(observation, starting), starting))
-        # Resampling removes dead particles, which may hold anything, before the model meets them again.
-        alive = (cloud.log_weights + cloud.increments).amin(-1) > -math.inf
-        threshold = torch.where(alive, self.settings.ess_threshold, 1.0)
-        out = prl.step(*cloud, method=self.settings.resampling, ess_threshold=threshold)
+        out = prl.step(*cloud, ess_threshold=self.threshold)
         x, log_weights, evidence = out.particles, out.log_weights, out.log_evidence
         if evidence.requires_grad:
             shield([evidence, *tensors(x)], since)
@@ -145,6 +147,7 @@ class ModelFilter(Belief):
                 x = with_rows(x, row, self._recovered(rows_of(x, row), given, rows_of(observation, row)))
             log_weights = log_weights.masked_fill(lost[:, None], -math.log(self.settings.particles))
             evidence = evidence.masked_fill(lost, 0)
+        x = without_dead(x, log_weights)
         with torch.no_grad():
             draws = {
                 "summary": self._summary(x, log_weights),
@@ -195,8 +198,9 @@ class ModelFilter(Belief):
         if action is None and not self.dynamics.has("first_observation"):
             return x
         typical = map_tensors(lambda leaf: leaf.to(self.reward_scale.device), self._typical)
-        given = None if action is None else action.expand(TYPICAL, *action.shape[1:])
-        fits = self.dynamics.likelihood((TYPICAL, 1), typical, given, observation).T
+        count = len(tensors(typical)[0])
+        given = None if action is None else action.expand(count, *action.shape[1:])
+        fits = self.dynamics.likelihood((count, 1), typical, given, observation).T
         if not fits.amax().isfinite():
             return x
         chosen = prl.resample(fits, self.settings.particles)
@@ -222,32 +226,6 @@ class ModelFilter(Belief):
     def _features(self, x: Any) -> list[Tensor]:
         return tensors(self.dynamics.call("features", x) if self.dynamics.has("features") else x)
 
-    def _explore(self) -> tuple[Any, float]:
-        """Typical states `[N, 1, ...]`, and the largest reward met. The walks hold actions, to get far."""
-        dynamics, shape = self.dynamics, (WALKS, 1)
-        x, action, visited, largest = dynamics.start(shape).particles, self._random_actions(), [], 0.0
-        for _ in range(WALK_STEPS):
-            changing = (torch.rand(WALKS) < torch.linspace(0.02, 1, WALKS)).nonzero()[:, 0]
-            action = with_rows(action, changing, self._random_actions()[changing])
-            if dynamics.has("reward"):
-                largest = max(largest, dynamics.reward(shape, x, action).abs().max().item())
-            ended = dynamics.terminal(shape, x, action).expand(shape).nonzero()[:, 0]
-            x = _like(x, dynamics.move(shape, x, action).particles)
-            if len(ended):
-                x = with_rows(x, ended, dynamics.start((len(ended), 1)).particles)
-            visited.append(x)
-        states = pytree.tree_map(lambda *steps: torch.cat(steps), *visited)
-        finite = torch.stack([leaf.reshape(len(leaf), -1).isfinite().all(1) for leaf in tensors(states)]).all(
-            0
-        )
-        if not finite.any():
-            raise UsageError("the model's states are not finite")
-        return rows_of(states, finite.float().multinomial(TYPICAL, replacement=True)), largest
-
-    def _random_actions(self) -> Tensor:
-        part, draws = self.spaces.action, torch.rand(self.spaces.zero_action(WALKS).shape)
-        return self._action((draws * torch.tensor(part.classes)).long() if part.classes else 2 * draws - 1)
-
     def _action(self, action: Tensor) -> Tensor:
         return as_action(self.spaces.action_to_env(action.cpu().numpy()), action.device)
 
@@ -262,11 +240,3 @@ def _packed(x: Any, log_weights: Tensor) -> Tensors:
 def _sum(terms: list[Tensor | None], like: Tensor) -> Tensor:
     result = total(terms)
     return torch.zeros_like(like) if result is None else result.to(like.dtype).expand_as(like)
-
-
-def _like(before: Any, after: Any) -> Any:
-    """`after`, if it has the structure and the shapes of `before`."""
-    shapes = [pytree.tree_map(lambda leaf: str(list(np.shape(leaf)[2:])), x) for x in (before, after)]
-    if shapes[0] != shapes[1]:
-        raise UsageError(f"model.transition must keep the state's shapes {shapes[0]}, but gave {shapes[1]}")
-    return after

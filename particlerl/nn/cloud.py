@@ -14,7 +14,7 @@ GAIN = 3.0  # of a histogram's unit vector, which would be faint beside the othe
 
 
 class CloudSummary(nn.Module):
-    """Leaves `[B, K, ...]` with normalised, finite log-weights `[B, K]` → `[B, size]`. It learns nothing.
+    """Leaves `[B, K, ...]` of finite values, with normalised log-weights `[B, K]`, → `[B, size]`.
 
     - Of each boolean, its probability.
     - Of each integer, the square root of its histogram over `classes` bins, which wrap around.

@@ -16,6 +16,7 @@ from particlerl.agents.settings import Flags
 from particlerl.beliefs import Belief, BeliefOutput
 from particlerl.config import Config, Task, flag
 from particlerl.envs.make import env_name, envs_for, spaces_of
+from particlerl.envs.mountain_hike import Hike
 from particlerl.envs.stream import Stream
 from particlerl.learners import ActorCriticLearner
 from particlerl.run.loop import runtime_for
@@ -202,6 +203,14 @@ class Recall(gymnasium.Env):
         self.age += 1
         over = self.age == 3
         return np.array([self.offset]), self.prize * float(over and action == self.cue), over, False, {}
+
+
+class LearnedHike(Hike, torch.nn.Module):
+    """MountainHike's model, with the noise of its observations to learn."""
+
+    def __init__(self, noise=1.0):
+        super().__init__(torch.tensor(noise))
+        self.noise = torch.nn.Parameter(self.noise)
 
 
 class LastObservation(Belief):

@@ -5,6 +5,7 @@ from functools import cache
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Discrete
 from gymnasium.utils.env_checker import check_env
 from rl_tasks import Counter, Sampler, assemble
@@ -17,7 +18,7 @@ HIKE = "particlerl/MountainHike-v0"
 
 
 def test_terrain_has_the_published_values():
-    points = np.array([[-0.85, -0.85], [0, 0], [0.7, 0.5], [1.01, 0], [0, -1.01]])
+    points = torch.tensor([[-0.85, -0.85], [0, 0], [0.7, 0.5], [1.01, 0], [0, -1.01]], dtype=torch.float64)
     np.testing.assert_allclose(terrain(points), [-4.913870, -0.669760, -0.240572, -6, -6], atol=1e-6)
 
 
@@ -30,7 +31,7 @@ def test_hike_moves_observes_and_pays_as_defined():
     move, error = info["position"] - start, observation[:, :2] - 10 * info["position"]
     np.testing.assert_allclose([move.mean(0), move.std(0)], [[0.05 / 2**0.5] * 2, [0.025] * 2], atol=6e-4)
     np.testing.assert_allclose([error.mean(), error.std()], [0, 1.5], atol=0.03)
-    np.testing.assert_allclose(reward, terrain(info["position"]) - 0.1 * 0.05 * 2**0.5)
+    np.testing.assert_allclose(reward, terrain(torch.tensor(info["position"])).numpy() - 0.1 * 0.05 * 2**0.5)
     assert observation[:, 2:].std() == pytest.approx(20 / 12**0.5, rel=0.02)
 
 
@@ -45,7 +46,7 @@ def test_hike_truncates_after_75_steps_and_resets_in_the_same_step():
 
 
 @pytest.mark.filterwarnings("ignore:.*WARN")
-@pytest.mark.parametrize("name", ["MountainHike", "VelocityPendulum", "FlickeringPong"])
+@pytest.mark.parametrize("name", ["MountainHike", "LightDark", "VelocityPendulum", "FlickeringPong"])
 def test_registered_environments_pass_gymnasiums_checker(name):
     env = gymnasium.make(f"particlerl/{name}-v0")
     check_env(env.unwrapped, skip_render_check=True, skip_close_check=True)

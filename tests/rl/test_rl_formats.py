@@ -20,7 +20,9 @@ from particlerl.run.formats import FORMAT
 from particlerl.train import train
 
 
-@pytest.mark.parametrize(("format", "name"), [*((1, x) for x in ON_POLICY), *((2, x) for x in AGENTS)])
+@pytest.mark.parametrize(
+    ("format", "name"), [*((1, x) for x in ON_POLICY), *((2, x) for x in AGENTS if x != "filter")]
+)
 def test_each_agent_believes_scores_and_learns_on(format, name, tmp_path):
     run = RunFolder(old_runs(format, tmp_path) / name)
     agent, expected = load(run.path), json.loads((run.path / "expected.json").read_text())

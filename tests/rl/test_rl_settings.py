@@ -11,20 +11,21 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from rl_tasks import LastObservation, Sampler, assembled, pixels, tiny
+from rl_tasks import LastObservation, LearnedHike, Sampler, assembled, pixels, tiny
 
 from particlerl.agents import AGENTS, configure, load, presets
 from particlerl.agents.settings import Flags, every_setting
 from particlerl.beliefs import EncoderSettings, Recurrent
 from particlerl.config import Config, Count, UsageError, flag, setting
 from particlerl.envs.make import env_name, probe
+from particlerl.envs.model import model_name
 from particlerl.run.folder import RunFolder
 from particlerl.train import main, train
 
 # These choose the agent, the task, the machine or the records, and other tests show what they do.
 ELSEWHERE = {"agent", "belief", "belief_kwargs", "env", "env_kwargs", "steps", "seed"}
 ELSEWHERE |= {"device", "threads", "cuda_graphs", "log_steps", "checkpoint_seconds"}
-ELSEWHERE |= {"wrapper", "workers", "eval_every", "eval_episodes", "init_from"}
+ELSEWHERE |= {"wrapper", "workers", "eval_every", "eval_episodes", "init_from", "model", "model_kwargs"}
 # Another value than twice the present one, or the next choice.
 CHANGES = {"flicker": 0.5, "episode_limit": 2, "exploration_steps": 999, "replay_size": 104, "stagger": 4}
 CHANGES |= {"history": 2, "burn_in": 1, "head_size": 3, "clip_range": 1e-4, "max_grad_norm": 1e-3}
@@ -78,6 +79,8 @@ class Trial:
 
 
 def home(agent):
+    if agent == "filter":
+        return "particlerl/MountainHike-v0"
     if agent == "dbqn":
         return "particlerl/Tiger-v0"
     return partial(Sampler, Box(-4, 9, (2,)), Discrete(3) if "q" in agent else Box(-1, 1))
@@ -85,7 +88,8 @@ def home(agent):
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_every_flag_changes_the_weights_or_is_refused(agent):
-    trial, wrong = Trial(agent, home(agent), normalize_returns="q" not in agent), []
+    model = {"model": model_name(LearnedHike)} if agent == "filter" else {}
+    trial, wrong = Trial(agent, home(agent), normalize_returns="q" not in agent, **model), []
     for name, entry in every_setting().items():
         if name not in trial.flags.table:
             with pytest.raises(UsageError, match=f"{agent} does not use {flag(name)}"):
@@ -104,6 +108,7 @@ def test_every_flag_changes_the_weights_or_is_refused(agent):
         ("dvrl", pixels, {"particles": 1, "advantage": "average", "epochs": 1, "minibatches": 1}),
         ("dpfrl", home("dpfrl"), {"particles": 1, "prior": "uniform", "flicker": 0.5}),
         ("rnn", home("dbqn"), {"belief": "particlerl.beliefs:ExactBelief", "prior": "tracking"}),
+        ("filter", "particlerl/Tiger-v0", {"particles": 1, "head_size": 0}),
         ("drqn", pixels, {"window": 1}),
     ],
 )
