@@ -10,6 +10,7 @@ kept with the code, and are not made again. After a change of the defaults, dele
 import json
 import re
 import statistics
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -131,7 +132,7 @@ def plan(results: Results) -> Iterator[Run]:
 def measure(run: Run, out: Path) -> dict[str, float]:
     problem, folder = PROBLEMS[run.problem], out / re.sub(r"\W+", "-", str(run))
     settings = run.settings | {"env_kwargs": problem.kwargs, "seed": run.seed}
-    train(f"particlerl/{problem.env}-v0", out=folder, resume=True, **settings)
+    train(f"particlerl/{problem.env}-v0", out=folder, resume=True, progress=sys.stderr.isatty(), **settings)
     episodes = problem.episodes // (1 if run.name in ("filter", "rnn") else 4)
     score, last = evaluate(folder, episodes, num_envs=512), RunFolder(folder).read_metrics()[-1]
     figures = {"score": score[problem.score], "cpu_seconds": last["cpu_seconds"]}

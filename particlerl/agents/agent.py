@@ -92,7 +92,8 @@ class Agent:
         """
         starts = self._column("first", first, bool) | (self._belief is None)
         seen = ~(starts | self._column("hidden", hidden, bool))
-        if reward is None and seen.any() and self.config.get("reward_in_filter"):
+        needed = self.config.get("reward_in_filter") and self.network.belief.reads_rewards
+        if reward is None and seen.any() and needed:
             raise UsageError("this agent filters on rewards: pass the last one, or reset() for a new episode")
         seen &= reward is not None
         rewards = np.where(seen, self._column("reward", reward, np.float64), 0.0)

@@ -52,6 +52,8 @@ class Belief(nn.Module, ABC):
     then replays them as CUDA graphs."""
     lookback = 0
     """Without recurrence: the earlier steps that its features depend on."""
+    reads_rewards = True
+    """Unset it if the belief has no use for rewards even under `reward_in_filter`."""
 
     @classmethod
     def promise(cls, name: str) -> Any:

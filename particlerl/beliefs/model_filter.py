@@ -99,6 +99,7 @@ class ModelFilter(Belief):
         self.settings, self.spaces, self.flicker = config.of(ModelFilterSettings), spaces, config.flicker
         self.model = model_of(config)
         self.dynamics = Dynamics(self.model, any(part.dtype == "float64" for part in spaces.parts("real")))
+        self.reads_rewards = self.settings.reward_in_filter and self.dynamics.has("payment")
         discrete = spaces.action.kind == "categorical" and not spaces.action.shape
         self.rated_actions = spaces.action.size if discrete and self.dynamics.has("reward") else 0
         with torch.no_grad(), drawing_from(torch.Generator().manual_seed(0)):
@@ -173,7 +174,7 @@ class ModelFilter(Belief):
             log_weights = log_weights.masked_fill(ends, -math.inf)
         x, scores, _ = dynamics.move(shape, before, action)
         terms = [scores, self._likelihood(shape, x, action, observation)]
-        if self.settings.reward_in_filter and dynamics.has("payment"):
+        if self.reads_rewards:
             paid = log_prob(dynamics.payment(shape, before, action, x), inputs.reward.T)
             terms.append(paid if inputs.reward_seen.all() else paid.where(inputs.reward_seen.T, 0))
         return _Weighed(x, log_weights, _sum(terms, log_weights))

@@ -27,7 +27,9 @@ class Model(Protocol):
 
     States `x` are `[B, K, ...]`, for any B and K, or a pytree of such with fixed shapes. `action` is in the
     environment's own units: int64 `[B, 1]` if it is `Discrete`, and otherwise `[B, 1, *shape]`. It may be
-    any action, a masked one too. The rest is optional. A result `[B, K]` may also be `[B, 1]`.
+    any action, a masked one too. No method may change its arguments.
+
+    The rest is optional. A result `[B, K]` may also be `[B, 1]`.
 
     - `reward(x, action)`: the mean reward of taking `action` in `x`, `[B, K]`.
     - `payment(x, action, arrived)`: the distribution of the reward, which makes rewards evidence.

@@ -27,12 +27,13 @@ def own_observation(spaces: Spaces, observation: dict[str, Tensor]) -> Any:
     for key, part in spaces.images.items():
         image = observation[key][0]
         found[part.path] = image.movedim(1, -1) if part.channels_last else image.reshape(-1, *part.shape)
-    return _nested(found)
+    return nested(found)
 
 
-def _nested(found: dict[tuple[Any, ...], Tensor]) -> Any:
+def nested(found: dict[tuple[Any, ...], Tensor]) -> Any:
+    """The dicts and tuples that hold these leaves at their paths."""
     if () in found:
         return found[()]
     keys = dict.fromkeys(path[0] for path in found)
-    children = {key: _nested({path[1:]: x for path, x in found.items() if path[0] == key}) for key in keys}
+    children = {key: nested({path[1:]: x for path, x in found.items() if path[0] == key}) for key in keys}
     return tuple(children[i] for i in range(len(keys))) if keys.keys() == set(range(len(keys))) else children

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from torch import Tensor
+from torch.distributions import constraints
 
 from particlerl.config import UsageError
 from particlerl.envs.finite import default_limit
@@ -75,7 +76,8 @@ class Simulation(VectorEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         if seed is not None:
-            self._generator.manual_seed(seed)
+            # With the same seed as torch's own generator, a filter's particles would be the true states.
+            self._generator.manual_seed(int(self.np_random.integers(2**63)))
         self._restart((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
         return self._shown(), {"state": _arrays(self._state)}
 
@@ -85,12 +87,11 @@ class Simulation(VectorEnv):
         action = as_action(self._checked(actions))
         with drawing_from(self._generator):
             ends = dynamics.terminal(shape, before, action)
+            reward = None if dynamics.has("payment") else dynamics.reward(shape, before, action).clone()
             self._state = dynamics.move(shape, before, action).particles
             self._observation = dynamics.observe(shape, self._state, action)
-            if dynamics.has("payment"):
+            if reward is None:
                 reward = draw(dynamics.payment(shape, before, action, self._state), shape)
-            else:
-                reward = dynamics.reward(shape, before, action)
         self._age += 1
         terminated = _arrays(ends.expand(shape))
         truncated = (self._age >= self.max_episode_steps) & ~terminated
@@ -133,7 +134,7 @@ class Simulation(VectorEnv):
 
 def _arrays(tree: Any) -> Any:
     """Copies of leaves `[B, 1, ...]`, without that axis of particles."""
-    return map_tensors(lambda leaf: leaf.numpy()[:, 0].copy(), tree)
+    return map_tensors(lambda leaf: leaf.numpy(force=True)[:, 0].copy(), tree)
 
 
 def _space_of(shown: Any) -> spaces.Space:
@@ -142,6 +143,8 @@ def _space_of(shown: Any) -> spaces.Space:
     if isinstance(shown, tuple | list):
         return spaces.Tuple(map(_space_of, shown))
     support = support_of(shown)
+    if support is constraints.boolean:
+        return spaces.Discrete(2)
     if (
         support.is_discrete
         and not shown.event_shape
@@ -153,11 +156,10 @@ def _space_of(shown: Any) -> spaces.Space:
 
 def _constant(space: spaces.Space, count: int) -> Any:
     """`count` times one member of the space."""
-    member, empty = next(iterate(batch_space(space, 1), create_empty_array(space, 1))), deepcopy(space)
-    if member not in space:
-        empty.seed(0)
-        member = empty.sample()
-    return concatenate(space, [member] * count, create_empty_array(space, count))
+    if (zeros := create_empty_array(space, count)) in batch_space(space, count):
+        return zeros
+    (seeded := deepcopy(space)).seed(0)
+    return concatenate(space, [seeded.sample()] * count, zeros)
 
 
 def _tensors(arrays: Any, like: Any) -> Any:

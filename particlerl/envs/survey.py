@@ -29,14 +29,15 @@ def survey(dynamics: Dynamics, spaces: Spaces) -> Survey:
         if dynamics.has("reward"):
             largest = max(largest, dynamics.reward(shape, x, action).nan_to_num(0, 0, 0).abs().max().item())
         ended = dynamics.terminal(shape, x, action).expand(shape).nonzero()[:, 0]
+        kept = [leaf.clone() for leaf in tensors(x)]
         moved = dynamics.move(shape, x, action).particles
+        if not _same(kept, x):
+            raise UsageError("model.transition must not change x in place: return new tensors")
         if (before := _shapes(x)) != (after := _shapes(moved)):
             raise UsageError(
                 f"model.transition must keep the shapes of the state, {before}, but gave {after}"
             )
-        noisy = noisy or not all(
-            map(torch.equal, tensors(moved), tensors(dynamics.move(shape, x, action).particles))
-        )
+        noisy = noisy or not _same(moved, dynamics.move(shape, x, action).particles)
         x = with_rows(moved, ended, dynamics.start((len(ended), 1)).particles) if len(ended) else moved
         visited.append(x)
     states = map_leaves(lambda *steps: torch.cat(steps), *visited)
@@ -50,6 +51,11 @@ def _random_actions(spaces: Spaces) -> Tensor:
     draws, classes = torch.rand(spaces.zero_action(WALKS).shape), spaces.action.classes
     action = (draws * torch.tensor(classes)).long() if classes else 2 * draws - 1
     return as_action(spaces.action_to_env(action.numpy()))
+
+
+def _same(first: Any, second: Any) -> bool:
+    pairs = zip(tensors(first), tensors(second), strict=True)
+    return all(((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)
 
 
 def _shapes(x: Any) -> dict[str, list[int]]:

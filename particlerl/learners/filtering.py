@@ -67,7 +67,8 @@ class FilterLearner(ActorCriticLearner):
 
     That step raises the rollout's mean log-evidence, which is the SMC bound, by the score gradient of `smc`
     from the rollout's first belief on. It also lowers the squared error of the expected reward, in units of
-    the largest reward. `recoveries` counts the times that all particles of a filter have died.
+    the largest reward. `recoveries` counts the times that all particles of a filter have died, and
+    `reward_error` is the mean of the paid reward less the expected one.
     """
 
     network_class, parts = FilterActorCritic, (*ActorCriticLearner.parts, ModelLearningSettings)
@@ -87,7 +88,8 @@ class FilterLearner(ActorCriticLearner):
         if self.model_optimizer:
             self.model_optimizer.schedule(progress)
         figures = super().iterate(stream, progress)
-        return figures | finite_means([self._figures]) | {"recoveries": self.recoveries}
+        figures |= finite_means([self._figures]) if self._figures else {}
+        return figures | {"recoveries": self.recoveries}
 
     def collect(
         self, stream: Stream, outputs: list[Output] | None = None, meanwhile: Callable[[], None] | None = None
@@ -96,7 +98,7 @@ class FilterLearner(ActorCriticLearner):
         rollout = super().collect(stream, outputs, meanwhile)
         self.recoveries += int(self.runtime.join(rollout.draws["lost"].sum()[None], 0).sum())
         errors = torch.stack(self._reward_errors or [rollout.log_prob.new_zeros(())])
-        self._figures = {"reward_error": errors.detach().mean()}
+        self._figures = {"reward_error": errors.detach().mean()} if self._reward_errors else {}
         if self.model_optimizer and outputs:
             bound = torch.cat([x.belief.log_evidence for x in outputs if x.belief.log_evidence is not None])
             loss = (errors / self.filter.reward_scale).square().mean() - bound.mean()
