@@ -156,7 +156,8 @@ def _space_of(shown: Any) -> spaces.Space:
 
 def _constant(space: spaces.Space, count: int) -> Any:
     """`count` times one member of the space."""
-    if (zeros := create_empty_array(space, count)) in batch_space(space, count):
+    zeros: Any = create_empty_array(space, count)
+    if zeros in batch_space(space, count):
         return zeros
     (seeded := deepcopy(space)).seed(0)
     return concatenate(space, [seeded.sample()] * count, zeros)
