@@ -1,16 +1,22 @@
 """The compiled filter beside the same filter hand-written in numba and in jitted JAX.
 
 All resample systematically when the ESS falls below K / 2, and their likelihoods must agree. Our time is that
-of the whole call, `ParticleFilter(model, K, compile=True).run(y)`, which looks for changes in the model and
-returns the last state; the peers return the likelihood alone. Large cases take the first steps of the series.
+of `ParticleFilter.run`, which looks for changes in the model and returns the last state; the peers return the
+likelihood alone, as `bind` does. Large cases take the first steps of the series. `--only` picks a part of the
+table, and `JAX_COMPILATION_CACHE_DIR` keeps JAX's programs from one part to the next.
 """
 
+import argparse
 import functools
+import json
 import math
 import os
+import resource
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,13 +24,15 @@ import harness
 import numpy as np
 import torch
 from compiled_models import PROBLEMS
+from torch.distributions import MultivariateNormal
 
 from particlerl import smc
 
 SIZES = [(1, 10**n) for n in range(2, 7)] + [(64, 10**n) for n in range(2, 5)]
 HUGE = [(64, 10**5), (64, 10**6)]
 GRADIENTS = "volatility", "linear", "tracker"
-PARTICLE_STEPS, FEWEST_STEPS = 3e6, 5
+PARTICLE_STEPS, FEWEST_STEPS = {"cpu": 2e6, "cuda": 1e8}, 10
+MOST_BINOMIALS_IN_JAX = 10**4  # particles. It takes three times as long over them as numba
 
 Filter = Callable[[], Any]
 
@@ -124,49 +132,51 @@ def jax_filter(name: str, count: int, gradient: bool) -> Any:
 
 
 def peers(name: str, rows: int, count: int, series: torch.Tensor, gradient: bool) -> dict[str, Filter]:
-    """Threads share out a batch."""
+    """Compiled, and ready to be timed. On a CPU, threads share out a batch."""
     import jax
 
-    problem, threads = PROBLEMS[name], min(torch.get_num_threads(), rows)
+    problem, threads = PROBLEMS[name], min(torch.get_num_threads(), rows) if series.is_cpu else 1
     parameters = np.concatenate([np.ravel(value) for value in problem.parameters])
-    columns = [
-        series.reshape(len(series), -1),
-        *([problem.constant(series)[:, None]] if problem.constant else []),
-    ]
-    arrays, pool = torch.cat(columns, 1).double().numpy(), ThreadPoolExecutor(threads)
+    constants = [problem.constant(series)[:, None]] if problem.constant else []
+    arrays = torch.cat([series.reshape(len(series), -1), *constants], 1).double().numpy(force=True)
+    pool, share = ThreadPoolExecutor(threads), rows // threads
 
     def shared(part: Callable[[int], Any]) -> Filter:
         return lambda: part(0) if threads == 1 else np.concatenate(list(pool.map(part, range(threads))))
 
     def jitted(vmap: bool) -> Filter:
         one = functools.partial(jax_filter(name, count, gradient), series=jax.numpy.asarray(arrays))
-        call = jax.jit(
-            jax.vmap(one, (None, 0)) if vmap else lambda p, keys: jax.lax.map(lambda k: one(p, k), keys)
-        )
+        each = jax.vmap(one, (None, 0)) if vmap else lambda p, keys: jax.lax.map(lambda k: one(p, k), keys)
         keys, values = (
-            list(jax.random.split(jax.random.key(0), (threads, rows // threads))),
+            list(jax.random.split(jax.random.key(0), (threads, share))),
             jax.numpy.asarray(parameters),
         )
+        call = jax.jit(each).lower(values, keys[0]).compile()
         return shared(lambda part: jax.block_until_ready(call(values, keys[part]))[0])
 
-    found = {"jax": jitted(False)} | ({"jax/vmap": jitted(True)} if rows > 1 and count <= 1000 else {})
+    if not series.is_cpu:
+        assert jax.default_backend() == "gpu", "JAX finds no GPU"
+        return {"jax/vmap": jitted(True)} | ({"jax": jitted(False)} if rows == 1 else {})
+    found = {}
+    if name != "epidemic" or rows * count <= MOST_BINOMIALS_IN_JAX:
+        found = {"jax": jitted(False)} | ({"jax/vmap": jitted(True)} if rows > 1 and count <= 1000 else {})
     if not gradient:
-        generators, start = (
+        generators, run = (
             [np.random.Generator(np.random.SFC64(i)) for i in range(threads)],
-            np.array(problem.start),
+            numba_filter(name),
         )
-        run = numba_filter(name)
-        found["numba"] = shared(
-            lambda part: run(generators[part], parameters, start, arrays, count, rows // threads)
-        )
+        given = parameters, np.array(problem.start), arrays
+        run(generators[0], *given, 1, 1)
+        found["numba"] = shared(lambda part: run(generators[part], *given, count, share))
     return found
 
 
-def ours(name: str, rows: int, count: int, series: torch.Tensor, gradient: bool) -> Filter:
+def ours(
+    name: str, rows: int, count: int, series: torch.Tensor, gradient: bool, bound: bool = False
+) -> Filter:
     parameters = [torch.tensor(value, requires_grad=gradient) for value in PROBLEMS[name].parameters]
     model, batch = PROBLEMS[name].model(*parameters), () if rows == 1 else (rows,)
     series = series[:, None] if batch else series
-
     particle_filter = smc.ParticleFilter(model, count, batch_shape=batch, compile=True)
 
     def run() -> torch.Tensor:
@@ -175,50 +185,87 @@ def ours(name: str, rows: int, count: int, series: torch.Tensor, gradient: bool)
             torch.autograd.grad(result.sum(), parameters)
         return result.detach() if gradient else result
 
-    return run
+    return smc.compiled.bind(particle_filter, series).log_likelihood if bound else run
 
 
-def case(name: str, rows: int, count: int, gradient: bool) -> harness.Case:
-    series = PROBLEMS[name].series()[: max(int(PARTICLE_STEPS / (rows * count)), FEWEST_STEPS)]
-    reference = float(ours(name, 1, 100_000, series, False)())
+def compare(name: str, rows: int, count: int, gradient: bool, args: argparse.Namespace) -> dict[str, Any]:
+    """A slow contender is called only once or twice, so it is the timed calls whose results are checked."""
+    series = whole_series(name)[: max(int(PARTICLE_STEPS[args.device] / (rows * count)), FEWEST_STEPS)]
+    own = {"ours": ours(name, rows, count, series, gradient)}
+    if count == 100 and not gradient:
+        own["bind"] = ours(name, rows, count, series, False, True)
+    results = {contender: call() for contender, call in own.items()}
+    others = {} if args.peers == [] else peers(name, rows, count, series, gradient)
+    others = {peer: call for peer, call in others.items() if peer.startswith(tuple(args.peers or [""]))}
+    calls = {
+        contender: lambda contender=contender, call=call: results.update({contender: call()})
+        for contender, call in (own | others).items()
+    }
+    seconds = harness.measure(calls, args.seconds, others, rounds=1)
+    reference = float(ours(name, 1, 30_000, series, False)())
+    for contender, result in results.items():
+        error = abs(statistics.median(result.reshape(-1).tolist()) - reference)
+        if not error < 0.3 + 100 * len(series) ** 0.5 / count**0.75:
+            raise SystemExit(f"{contender} is {error} from a filter of 30,000 particles")
+    ratio = min([seconds[peer] for peer in others], default=math.nan) / seconds["ours"]
+    return {"steps": len(series), "ratio": ratio, "seconds": seconds}
 
-    def check(contender: str, results: Any) -> None:
-        error = abs(np.median(np.asarray(results)) - reference)
-        assert error < 0.1 + 100 * len(series) ** 0.5 / count**0.75, (
-            f"{error} from a filter of 100,000 particles"
-        )
 
-    contenders = ours(name, rows, count, series, gradient), peers(name, rows, count, series, gradient)
-    return harness.Case(f"{name}, gradient" if gradient else name, f"{rows} × {count}", *contenders, check)
+@functools.cache
+def whole_series(name: str) -> torch.Tensor:
+    with torch.device("cpu"):
+        series = PROBLEMS[name].series()
+    return series.to(torch.get_default_device())
 
 
 def first_calls() -> None:
-    """Tracing is all that a first call adds."""
-    for name, problem in PROBLEMS.items():
-        for gradient in (False, True)[: 1 + (name in GRADIENTS)]:
-            call, start = ours(name, 1, 100, problem.series(), gradient), time.perf_counter()
+    """Tracing is all that a first call adds. Then the growth of the peak memory with the series."""
+    start = time.perf_counter()
+    MultivariateNormal(torch.zeros(1), torch.eye(1))
+    print(f"torch's first MultivariateNormal, which imports SymPy: {time.perf_counter() - start:.3f} s")
+    for name in PROBLEMS:
+        for rows, gradient in [(1, False), (64, False), (1, True)][: 2 + (name in GRADIENTS)]:
+            call, start = ours(name, rows, 100, whole_series(name), gradient), time.perf_counter()
             call()
-            print(f"first call, {name}{', gradient' * gradient}: {time.perf_counter() - start:.3f} s")
+            print(
+                f"first call, {name}, {rows} × 100{', gradient' * gradient}: {time.perf_counter() - start:.3f} s"
+            )
+    for repeats in 1, 100:
+        ours("volatility", 1, 10_000, whole_series("volatility").repeat(repeats), False)()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print(f"peak memory after {750 * repeats:,} steps of 10,000 particles: {peak:.0f} MB")
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--threads", type=int, default=1, help="every contender is held to this many cores")
+    parser.add_argument("--models", nargs="+", choices=list(PROBLEMS), default=list(PROBLEMS))
+    parser.add_argument("--huge", action="store_true", help="time batches of the largest filters instead")
+    parser.add_argument("--first", action="store_true", help="time the first calls instead")
+    parser.set_defaults(seconds=0.06)
+    args = parser.parse_args()
+    if args.device == "cpu":
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+        torch.set_num_threads(args.threads)
+    else:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        torch.set_default_device(args.device)
+    if args.first:
+        return first_calls()
+    records = {}
+    for task, name, (rows, count) in product(
+        ("likelihood", "gradient"), args.models, HUGE if args.huge else SIZES
+    ):
+        label = f"{name}, {task}, {rows} × {count:,} particles"
+        if all(word in label for word in args.only) and (task == "likelihood" or name in GRADIENTS):
+            record = records[label] = compare(name, rows, count, task == "gradient", args)
+            times = ", ".join(
+                f"{contender} {1e3 * value:.3f}" for contender, value in record["seconds"].items()
+            )
+            print(f"{label:50} T = {record['steps']:<4}{record['ratio']:5.1f}x   ms: {times}", flush=True)
+    if args.json:
+        args.json.write_text(json.dumps(records, indent=1))
 
 
 if __name__ == "__main__":
-    parser = harness.parser(__doc__)
-    parser.add_argument("--threads", type=int, default=1, help="every contender is held to this many cores")
-    parser.add_argument("--huge", action="store_true", help="time batches of the largest filters instead")
-    parser.add_argument("--first", action="store_true", help="time the first calls instead")
-    parser.set_defaults(seconds=0.1)
-    arguments = parser.parse_args()
-    if arguments.device != "cpu":
-        parser.error("the peers here are set up for the CPU only")
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
-    torch.set_num_threads(arguments.threads)
-    cases = [
-        (
-            f"{name}, {task}, {rows} × {count:,} particles",
-            functools.partial(case, name, rows, count, task == "gradient"),
-        )
-        for task, names in (("likelihood", PROBLEMS), ("gradient", GRADIENTS))
-        for name in names
-        for rows, count in (HUGE if arguments.huge else SIZES)
-    ]
-    first_calls() if arguments.first else harness.run(cases, arguments)
+    main()

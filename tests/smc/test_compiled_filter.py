@@ -429,6 +429,18 @@ def test_a_bound_filter_sees_what_is_written_into_its_parameters():
         assert (bound.run(5, None, bound.run(0, 5).state).log_likelihood - exact).abs().max() < 0.2
 
 
+def test_a_bound_filter_gives_the_likelihood_after_each_step():
+    bound, results = compiled.bind(smc.ParticleFilter(Linear(), 20_000), SERIES), []
+    first = bound.run(0, 2).state
+    for stop in 9, 5:
+        torch.manual_seed(1)
+        results.append(bound.log_likelihoods(2, stop, first))
+    (long, _), (short, state) = results
+    assert (long - torch.stack([kalman(SERIES[:stop])[0] for stop in range(3, 10)])).abs().max() < 0.15
+    assert torch.equal(long[:3], short)
+    assert (state.time, state.log_likelihood) == (4, short[-1])
+
+
 def test_a_signal_ends_a_long_run():
     def stop(*_):
         raise TimeoutError

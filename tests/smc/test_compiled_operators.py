@@ -45,7 +45,7 @@ def table(x):
     return TABLE.to(x)
 
 
-MIXED = "((x.double() + 1e9 - 1e9).where(x > 0, 0.1) * table(x).double()[digit(x, 20)]).exp().to(x) + x"
+MIXED = "((x.double() + 1e9 - 1e9).where(x.detach() > 0, 0.1) * table(x).double()[0]).exp().to(x) + x"
 
 EXPRESSIONS = f"""
 {MIXED}

@@ -150,11 +150,25 @@ class Bound:
         summarize: Summarize | None = None,
     ) -> Run:
         """As `ParticleFilter.run`, on the observations from `start` to before `stop`."""
+        runner, steps = self._resuming(start, stop, state)
+        return runner.run(steps[0], len(steps), state, summarize, history)
+
+    def log_likelihoods(
+        self, start: int = 0, stop: int | None = None, state: State | None = None
+    ) -> tuple[Tensor, State]:
+        """The log-likelihood after each step of such a run, `[steps, *batch]`, and its last state.
+
+        With the same seed, an earlier `stop` gives the first of the same steps.
+        """
+        runner, steps = self._resuming(start, stop, state)
+        return runner.log_likelihoods(steps[0], len(steps), state)
+
+    def _resuming(self, start: int, stop: int | None, state: State | None) -> tuple[Runner, range]:
         steps = range(self._problem.steps)[start:stop]
         if not steps:
             raise ValueError(f"there are no observations from {start} to before {stop}")
         layout = None if state is None else Layout.of(state.particles, len(self._problem.batch) + 1)
-        return self._runner(layout).run(steps[0], len(steps), state, summarize, history)
+        return self._runner(layout), steps
 
 
 def bind(particle_filter: Any, observations: Any) -> Bound:

@@ -1,9 +1,8 @@
 """Runs a compiled filter, and makes its results."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from particlerl.smc.trees import map_leaves, map_tensors
 Summarize = Callable[[State], Any]
 
 _ELEMENTS_AT_ONCE = 2**19  # of the particles that are kept for `summarize`
-_HISTORY = "filtered_log_weights", "parents"
+_FILTERED = "filtered_particles", "filtered_log_weights"
 
 
 class _Steps:
@@ -80,6 +79,20 @@ class Runner:
             self.count, self.method, threshold, seed, time, position, steps, tables, (), (), (), result, None
         )
 
+    def _call_from(self, state: State | None, position: int, steps: int) -> Call:
+        if state is None:
+            return self._call(0, position, steps)
+        if state.log_weights.shape != (shape := (*self.executable.batch, self.count)):
+            raise ValueError(
+                f"state has weights {list(state.log_weights.shape)}, but the filter {list(shape)}"
+            )
+        return self._call(state.time + 1, position, steps)
+
+    def log_likelihoods(self, position: int, steps: int, state: State | None) -> tuple[Tensor, State]:
+        """That after each step, and the last state."""
+        state, every = self._advance(self._call_from(state, position, steps), 0, steps, state, FIELDS[:1])
+        return cast(Tensor, every[0]), state
+
     def log_likelihood(self, steps: int) -> Tensor:
         """That of a filter that starts afresh. The executable must have no gradient."""
         self.executable.launch(call := self._call(0, 0, steps))
@@ -89,18 +102,16 @@ class Runner:
         self, position: int, steps: int, state: State | None, summarize: Summarize | None, history: bool
     ) -> Run:
         """As `ParticleFilter.run`, on `steps` observations from `position` on."""
-        executable, shape = self.executable, (*self.executable.batch, self.count)
-        if state is not None and state.log_weights.shape != shape:
-            raise ValueError(
-                f"state has weights {list(state.log_weights.shape)}, but the filter {list(shape)}"
-            )
-        call = self._call(0 if state is None else state.time + 1, position, steps)
+        executable, call = self.executable, self._call_from(state, position, steps)
+        fields: Sequence[str] = (*_FILTERED, "parents") if history else ()
+        if summarize is not None:
+            fields = (fields or _FILTERED) if summarize in (State.mean, State.variance) else State._fields
         at_once, times, summaries = steps, range(call.time, call.time + steps), []
         if summarize is not None and not history and not executable.learns:
-            size = math.prod(shape) * (1 + executable.layout.columns)
+            size = executable.plan.filters * self.count * (1 + executable.layout.columns)
             at_once = max(_ELEMENTS_AT_ONCE // size, len(executable.plan.stages))
         for done in range(0, steps, at_once):
-            state, every = self._advance(call, done, min(at_once, steps - done), state, summarize, history)
+            state, every = self._advance(call, done, min(at_once, steps - done), state, fields)
             if summarize is not None:
                 summaries.append(self._summarize(summarize, times[done], every))
         assert state is not None
@@ -117,27 +128,16 @@ class Runner:
         return Run(state.log_likelihood, state, summaries[0] if summaries else None, kept)
 
     def _advance(
-        self,
-        call: Call,
-        done: int,
-        steps: int,
-        state: State | None,
-        summarize: Summarize | None,
-        history: bool,
+        self, call: Call, done: int, steps: int, state: State | None, kept: Sequence[str]
     ) -> tuple[State, Record]:
+        """The last state, and a record of every step that has the fields `kept`."""
         executable = self.executable
         last, every = [make() for make in executable.new_record(self.count)], []
-        if summarize is not None or history:
+        if kept:
+            leaves = len(executable.layout.leaves)
+            names = *FIELDS, *["particles"] * leaves, *["filtered_particles"] * leaves
             makers = executable.new_record(self.count, steps)
-            leaves = len(makers) - len(FIELDS)
-            wanted = [name in _HISTORY[: 1 + history] for name in FIELDS] + [
-                2 * i >= leaves for i in range(leaves)
-            ]
-            everything = summarize not in (None, State.mean, State.variance)
-            every = [
-                make() if is_wanted or everything else None
-                for make, is_wanted in zip(makers, wanted, strict=True)
-            ]
+            every = [make() if name in kept else None for make, name in zip(makers, names, strict=True)]
         gradients = (
             last[0].new_zeros((last[0].numel(), executable.gradients or 1)) if executable.learns else None
         )
