@@ -68,7 +68,13 @@ def train_seeds(
             run.write_config(*plans[seed][:2])
     if not tasks:
         print(f"{root.path} is finished", file=sys.stderr)
-    elif failed := _side_by_side(tasks, jobs or _jobs(len(tasks), plans[seeds[0]][0])):
+        return root.path
+    try:
+        failed = _side_by_side(tasks, jobs or _jobs(len(tasks), plans[seeds[0]][0]))
+    except (KeyboardInterrupt, SystemExit):
+        print(f"continue all the seeds with --resume --out {root.path}", file=sys.stderr)
+        raise
+    if failed:
         raise UsageError(f"these seeds of {root.path} failed, and --resume tries them again: {failed}")
     return root.path
 

@@ -100,6 +100,13 @@ class Spaces:
     Inside an agent an action is a flat vector [..., A]: class indices from 0 (int64), or floats in
     which [-1, 1] spans the bounds of the Box. Floats may lie outside, and are clipped on use.
     An action mask is [..., Σ classes], with the classes of each entry side by side.
+
+    A bound beyond ±1e30, or at the limit of a float or of an integer of 32 bits or more, counts as none. An
+    entry that lacks one keeps its own units if 0 lies inside it; otherwise [-1, 1] goes from its bound b to
+    a distance of 2 max(1, |b|). Actions may go further on an open side.
+
+    A Box is an image if it is [H, W], [C, H, W] or [H, W, C], with sides of at least 36 and at most 16
+    channels, and holds bytes up to 255 or floats in [0, 1]. Text becomes 64 counts of hashed words and pairs.
     """
 
     observation: tuple[Part, ...]
@@ -188,8 +195,7 @@ def _word_counts(text: str) -> np.ndarray:
 
 
 def _real_action(space: gym.Box) -> Part:
-    """[-1, 1] spans the bounds. An entry that lacks one keeps its units if 0 lies inside it, and otherwise
-    goes from its bound b to a distance of 2 max(1, |b|)."""
+    """With the ranges that `Spaces` describes."""
     low, high = (bound.astype(float).ravel() for bound in (space.low, space.high))
     dtype: Any = space.dtype
     largest = (

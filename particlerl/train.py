@@ -46,7 +46,10 @@ def train(
     """Train an agent and return its run folder. Under torchrun, all processes make the same call.
 
     Args:
-        env: A Gymnasium id, a `.pomdp` file, or a function or class that makes an environment.
+        env: A Gymnasium id, a `.pomdp` file, or a function or class that makes an environment. If that
+            is a vector, with any mode of autoreset, its members are made anew; if vector wrappers hide them,
+            the function must take `num_envs`. `config.json` names a class by its name, and a function by a
+            digest of its code and of the values that it reads, so a run resumes only on the same one.
         out: The run folder. By default a new one under `runs/`.
         resume: Start the run in `out`, continue it, or leave it alone if it is finished.
         trust: Import the modules that a resumed run, or the one in `init_from`, names. See `load`.

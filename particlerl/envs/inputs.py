@@ -118,6 +118,7 @@ class Preprocessor:
     """Checks, flattens and standardises one step of B environments, in float64 on the host.
 
     Without `standardize`, observations and rewards keep their own units, and the vector its precision.
+    Standardised values are clipped at ±10. A reward beyond ±1e30, or anything not finite, is an error.
     """
 
     def __init__(

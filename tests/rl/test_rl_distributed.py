@@ -33,7 +33,7 @@ def steps_logged(folder):
     return [line["step"] for line in RunFolder(folder).read_metrics()]
 
 
-@pytest.mark.parametrize("run", ["diary", "started", "resumed", "signalled", "drqn", "vrm"])
+@pytest.mark.parametrize("run", ["diary", "started", "resumed", "tuned", "signalled", "drqn", "vrm"])
 def test_the_processes_hold_one_agent_and_draw_their_own_numbers(seen, run):
     first, second = seen[run]
     assert first["step"] == second["step"] > 0 and first["episodes"] == second["episodes"]
@@ -88,6 +88,8 @@ def test_steps_count_over_both_and_only_the_first_needs_a_disk(seen, folder):
     assert steps_logged(folder / "disk0/hike") == [32, 64, 96, 128]
     assert len(seen["resumed"][0]["episodes"]) == 32  # two in each of 8 environments and 2 stretches
     assert [state["error"] for state in seen["finished"]] == [None, None]
+    assert [(state["step"], state["error"]) for state in seen["tuned"]] == [(64, None)] * 2
+    assert RunFolder(folder / "disk0/tuned").read_checkpoint(best=True)["step"] in (32, 64)
     assert not list((folder / "disk1").iterdir())
 
 
