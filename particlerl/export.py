@@ -17,6 +17,7 @@ from particlerl.agents import Agent
 from particlerl.cli import plain_errors
 from particlerl.config import UsageError
 from particlerl.envs.inputs import MASK, Inputs, Normalizer, raw_dtype
+from particlerl.envs.observations import nested
 from particlerl.evaluate import opened
 from particlerl.ops.backends import reference
 from particlerl.ops.dispatch import OPS
@@ -56,7 +57,7 @@ def export(
         raise UsageError(f"{text[0]} is text, which no tensor holds: train with a --wrapper that drops it")
     spaces, options = agent.spaces, {}
     with agent.network.device:
-        observation = _nested({part.path: _example(part, num_envs) for part in spaces.observation})
+        observation = nested({part.path: _example(part, num_envs) for part in spaces.observation})
         reward = torch.zeros(num_envs, dtype=torch.float32)
         if agent.preprocess.masked:
             options[MASK] = torch.ones(num_envs, spaces.action.size, dtype=torch.bool)
@@ -211,15 +212,6 @@ def _read(part: Part, values: Tensor) -> Tensor:
 def _example(part: Part, num_envs: int) -> Tensor:
     values = torch.tensor(part.low).reshape(part.shape) if part.low else torch.zeros(part.shape)
     return values.to(getattr(torch, part.dtype)).expand(num_envs, *part.shape).clone()
-
-
-def _nested(leaves: dict[tuple[str | int, ...], Tensor]) -> Any:
-    """The dicts and tuples that hold these leaves at their paths."""
-    if () in leaves:
-        return leaves[()]
-    keys = list(dict.fromkeys(path[0] for path in leaves))
-    children = [_nested({path[1:]: x for path, x in leaves.items() if path[0] == key}) for key in keys]
-    return tuple(children) if keys == list(range(len(keys))) else dict(zip(keys, children, strict=True))
 
 
 def main(

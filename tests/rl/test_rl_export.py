@@ -105,6 +105,7 @@ def test_a_program_refuses_what_the_agent_refuses():
     ("name", "env", "message"),
     [
         ("dbqn", "particlerl/Tiger-v0", r"cannot trace particlerl\.beliefs:ExactBelief"),
+        ("filter", "particlerl/LightDark-v0", r"cannot trace particlerl\.beliefs:ModelFilter"),
         ("rnn", partial(Sampler, Dict(mission=Text(3)), Discrete(2)), r"observation\['mission'\] is text"),
     ],
 )

@@ -30,6 +30,7 @@ class Dice(Counter):
         ("dvrl", Dice, {"batch_norm": True}),
         ("drqn", Dice, {}),
         ("dbqn", "particlerl/Tiger-v0", {"episode_limit": 4}),
+        ("filter", "particlerl/LightDark-v0", {"episode_limit": 4}),
         ("vrm", "particlerl/MountainHike-v0", {"episode_limit": 4}),
     ],
 )

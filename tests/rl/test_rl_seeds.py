@@ -17,25 +17,6 @@ from particlerl.run.folder import RunFolder
 from particlerl.train import main, train
 
 
-def test_each_seed_is_the_run_that_it_would_be_alone_and_a_failure_spares_the_others(tmp_path, capfd):
-    class Local(gymnasium.Wrapper): ...
-
-    def callback(metrics, agent):
-        if agent.config.seed == 2:
-            raise UsageError("no luck")
-
-    gymnasium.register("OfThisProcess-v0", entry_point=lambda: Counter(4))
-    env, settings = lambda: gymnasium.make("OfThisProcess-v0"), tiny("rnn", wrapper=Local)
-    with pytest.raises(UsageError, match=r"failed, and --resume tries them again: \[2\]"):
-        train(env, out=tmp_path / "all", seeds=[2, 5], jobs=1, callback=callback, **settings)
-    assert "error: no luck" in capfd.readouterr().err
-    alone, root = train(env, out=tmp_path / "one", seed=5, **settings), RunFolder(tmp_path / "all")
-    assert weights_of(root.of_seed(5).path) == weights_of(alone)
-    assert root.of_seed(2).read_checkpoint()["step"] == 16
-    with pytest.raises(UsageError, match=r"holds several seeds: name one, such as .*seed-2"):
-        evaluate(root.path)
-
-
 @pytest.fixture
 def in_this_process(monkeypatch):
     """The seeds train one after another, and those that did are listed."""
@@ -50,20 +31,44 @@ def in_this_process(monkeypatch):
     return trained
 
 
-def test_a_signal_saves_the_running_seed_and_all_resume_without_their_flags(tmp_path, request):
-    parent, root = os.getpid(), RunFolder(tmp_path)
+def test_a_seed_is_the_run_that_it_would_be_alone_and_a_signal_leaves_all_to_resume(tmp_path, request):
+    class Local(gymnasium.Wrapper): ...
 
     def interrupt(metrics, agent):
         if metrics["step"] == 32:
             os.kill(parent, signal.SIGTERM)
 
+    parent, root = os.getpid(), RunFolder(tmp_path / "all")
+    gymnasium.register("OfThisProcess-v0", entry_point=lambda: Counter(4))
+    env, settings = lambda: gymnasium.make("OfThisProcess-v0"), tiny("rnn", wrapper=Local, steps=10**9)
     with pytest.raises(SystemExit, match="143"):
-        train(out=tmp_path, seeds=range(2), jobs=1, callback=interrupt, **tiny("rnn", steps=10**9))
-    assert root.of_seed(0).read_checkpoint()["step"] == root.of_seed(0).read_metrics()[-1]["step"] >= 32
-    assert not root.of_seed(1).checkpoint_file.exists()
+        train(env, out=root.path, seeds=[5, 2], jobs=1, callback=interrupt, **settings)
+    step = root.of_seed(5).read_checkpoint()["step"]
+    alone = train(env, out=tmp_path / "one", seed=5, callback=lambda x, _: x["step"] < step, **settings)
+    assert step >= 32 and weights_of(root.of_seed(5).path) == weights_of(alone)
+    assert not root.of_seed(2).checkpoint_file.exists()
     trained = request.getfixturevalue("in_this_process")
-    train(out=tmp_path, resume=True, callback=lambda *_: False, progress=False)
-    assert trained == [0, 1] and root.of_seed(1).read_checkpoint()["step"] == 16
+    train(env, out=root.path, resume=True, callback=lambda *_: False, progress=False)
+    assert trained == [2, 5] and root.of_seed(2).read_checkpoint()["step"] == 16
+    with pytest.raises(UsageError, match=r"holds several seeds: name one, such as .*seed-2"):
+        evaluate(root.path)
+
+
+def test_seeds_run_at_once_and_a_failure_spares_the_others(tmp_path, monkeypatch):
+    """Each process waits until two have started, and the one of seed 1 then fails."""
+    child = f"""
+import os, sys, time
+os.chdir({str(tmp_path)!r})
+open(seed := os.path.basename(sys.argv[1]), "w").close()
+deadline = time.monotonic() + 600
+while sum(map(str.isdigit, os.listdir())) < 2 and time.monotonic() < deadline:
+    time.sleep(0.01)
+sys.exit(seed == "1" or time.monotonic() > deadline)
+"""
+    monkeypatch.setattr(seeds, "_CHILD", child)
+    with pytest.raises(UsageError, match=r"failed, and --resume tries them again: \[1\]"):
+        train(out=tmp_path, seeds=range(4), jobs=2)
+    assert all((tmp_path / seed).exists() for seed in "0123")
 
 
 def test_a_new_seed_is_like_the_others_and_each_is_tuned_from_its_own(tmp_path, in_this_process, capsys):
