@@ -227,9 +227,8 @@ def first_calls() -> None:
         for rows, gradient in [(1, False), (64, False), (1, True)][: 2 + (name in GRADIENTS)]:
             call, start = ours(name, rows, 100, whole_series(name), gradient), time.perf_counter()
             call()
-            print(
-                f"first call, {name}, {rows} × 100{', gradient' * gradient}: {time.perf_counter() - start:.3f} s"
-            )
+            took = time.perf_counter() - start
+            print(f"first call, {name}, {rows} × 100{', gradient' * gradient}: {took:.3f} s")
     for repeats in 1, 100:
         ours("volatility", 1, 10_000, whole_series("volatility").repeat(repeats), False)()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

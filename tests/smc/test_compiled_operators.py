@@ -80,6 +80,7 @@ torch.stack([general(x).det(), general(x).slogdet()[0], square(x).logdet(), squa
 torch.cat([x.repeat(1, 1, 2), F.pad(x, (1, 2), value=3.0), x[..., ORDER], x[..., ::2], *x.unsqueeze(-1).unbind(-2)], -1)
 x.reshape(-1, 3).T.contiguous().sin().T.reshape(x.shape)
 written(x)
+torch.gru_cell(x.flatten(0, 1), x.flatten(0, 1).sin(), table(x)[:9], table(x)[9:18]).view(x.shape)
 table(x)[digit(x, 20)] * x + table(x)[digit(x, 3) - 3] + table(x)[digit(x, 20), digit(x.flip(-1), 3)][..., None]
 x.gather(-1, digit(x, 3)[..., None]) + F.embedding(digit(x, 20), table(x)) + F.one_hot(digit(x, 3), 3)
 x.flatten(0, 1)[torch.arange(x.shape[0] * x.shape[1]), digit(x, 3).flatten()].view(x.shape[:2])

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from particlerl.kernels import step
 from particlerl.kernels.filter import NO_FAULT, Tape, differentiate, one_phase, whole_series
-from particlerl.kernels.launch import SIZES, Launch, ceil_div, power_of_two
+from particlerl.kernels.launch import INTERPRETED, SIZES, Launch, ceil_div, power_of_two
 from particlerl.kernels.weights import Arrays
+from particlerl.smc.compiled.errors import CompileError
 from particlerl.smc.compiled.plan import FIELDS, Call, Plan, Record
 from particlerl.smc.compiled.printer import Printer
 
@@ -38,6 +39,8 @@ class Kernels:
     """Runs a plan on a GPU."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
+        if INTERPRETED:
+            raise CompileError("Triton's interpreter lacks the functions that a compiled filter calls")
         printer = Printer(plan)
         self._plan, self._period, self._carried = plan, printer.period, printer.carried
         self._prepare, self._forward, self._backward = _functions(printer.source)

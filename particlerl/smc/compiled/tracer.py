@@ -44,6 +44,7 @@ _MOVES = {
     "cat", "stack", "clone", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "block_diag",
     "lift_fresh_copy", "select_scatter", "slice_scatter", "diagonal_scatter",
 }  # fmt: skip
+_UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 _LIKE = frozenset("zeros_like ones_like full_like new_zeros new_ones new_full".split())  # noqa: SIM905
 _EMPTY = frozenset("empty empty_strided empty_like new_empty new_empty_strided".split())  # noqa: SIM905
 _LOOKUPS = frozenset({"index", "gather", "index_select", "embedding"})
@@ -224,7 +225,7 @@ class Tracer(LightDispatchMode):
             raise CompileError(f"{func} cannot be compiled", self.locate())
         if in_place and uses[0].storage.is_input:
             raise CompileError("the model writes into a tensor that outlives the step", self.locate())
-        if func.is_view or reshapes or name == "_unsafe_view":
+        if func.is_view or reshapes or name in _UNDECLARED_VIEWS:
             result = _call(func, args, kwargs)
             if any(view.dtype is not uses[0].tensor.dtype for view in _tensors(result)):
                 raise CompileError("a view in another dtype cannot be compiled", self.locate())
