@@ -37,7 +37,7 @@ class Tape(NamedTuple):
     thresholds: Any
     faults: Any
     """For each particle 2^32 step + the number of its first fault. None if the programs check nothing."""
-    count: Any  # type: ignore[assignment]
+    count: Any
     filters: Any
     width: Any
     stride: Any
@@ -51,7 +51,7 @@ class Place(NamedTuple):
     step: Any
     time: Any
     position: Any
-    index: Any  # type: ignore[assignment]
+    index: Any
     mask: Any
     old: Any
     new: Any

@@ -80,6 +80,7 @@ CHANGES = {
         torch.tensor(1.0), lambda x: torch.tensor([[x, 0]]).sum(), lambda m: m.held.add_(1)
     ),
     "torch's work": lambda: attribute(torch.ones(99), torch.median, lambda m: m.held.add_(1)),
+    "a long tensor": lambda: attribute(torch.ones(5000), lambda x: x.abs()[7], lambda m: m.held.add_(1)),
     "a matrix's zero": lambda: attribute(
         torch.eye(2), lambda x: x[0, 1] + x[1, 1], lambda m: m.held.fill_(1)
     ),
@@ -131,6 +132,14 @@ def test_the_next_run_sees_a_change_of_what_only_the_filter_reads():
     assert level_of(model) == pytest.approx(3)
     model.look_ahead = lambda t, x, y: x - math.inf
     assert level_of(model) == -math.inf
+
+
+def test_many_filters_compile_whatever_the_sizes_of_the_models_axes():
+    model = Base()
+    model.held = [torch.ones(size) for size in (3, 5, 7, 11)]
+    model.level = lambda: sum(x.sum() for x in model.held)
+    run = smc.ParticleFilter(model, 4, batch_shape=(20,), compile=True).run(SERIES[:, None])
+    assert run.log_likelihood.tolist() == pytest.approx([5 * 26] * 20)
 
 
 def test_a_model_that_is_built_anew_from_tensors_is_not_traced_again(monkeypatch):

@@ -4,7 +4,7 @@ import hashlib
 import linecache
 import math
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -70,7 +70,7 @@ class Kernels:
             self._differentiate(call.gradients, tape, shared)
 
         if call.start and slots > phases:
-            views.ancestors[0] = call.start[FIELDS.index("ancestors")].view(views.ancestors.shape[1:])
+            views.ancestors[0] = cast(Tensor, call.start[FIELDS.index("ancestors")]).view(tape.filters, -1)
         last, before = phases % slots, (phases - 1) % slots
         like.view(-1).copy_(tape.log_likelihood[last])
         self._write(call.last, views, slice(last, last + 1), slice(before, before + 1))
@@ -86,23 +86,28 @@ class Kernels:
     def _new_tape(self, call: Call, slots: int) -> Tape:
         filters, count, like = self._plan.filters, call.particles, call.log_likelihood
         stride, real = ceil_div(filters * count, 16) * 16, torch.float64 if self._plan.wide else torch.float32
-        rows = [like.new_empty((slots, stride), dtype=dtype) for dtype in (real, real, torch.int64)]
-        totals = [like.new_empty((slots, filters), dtype=dtype) for dtype in (like.dtype, torch.int64, real)]
-        threshold = call.threshold
+        new, threshold = like.new_empty, call.threshold
         return Tape(
-            like.new_empty((slots, self._width, stride), dtype=real),
-            *rows,
-            *totals,
-            call.seed,
-            threshold if isinstance(threshold, Tensor) else like.new_full((filters,), threshold),
-            like.new_full((stride,), NO_FAULT.value, dtype=torch.int64) if self._checks else None,
-            count, filters, self._width, stride,
-        )  # fmt: skip
+            columns=new((slots, self._width, stride), dtype=real),
+            log_weights=new((slots, stride), dtype=real),
+            filtered_log_weights=new((slots, stride), dtype=real),
+            ancestors=new((slots, stride), dtype=torch.int64),
+            log_likelihood=new((slots, filters)),
+            died_at=new((slots, filters), dtype=torch.int64),
+            ess=new((slots, filters), dtype=real),
+            seed=call.seed,
+            thresholds=threshold if isinstance(threshold, Tensor) else like.new_full((filters,), threshold),
+            faults=like.new_full((stride,), NO_FAULT.value, dtype=torch.int64) if self._checks else None,
+            count=count,
+            filters=filters,
+            width=self._width,
+            stride=stride,
+        )
 
     def _unflattened(self, tape: Tape) -> Tape:
         """With axes of filters and particles in place of `stride`."""
         shape = tape.filters, tape.count
-        return Tape(*[x[..., : math.prod(shape)].unflatten(-1, shape) for x in tape[:4]], *tape[4:])
+        return Tape._make([*[x[..., : math.prod(shape)].unflatten(-1, shape) for x in tape[:4]], *tape[4:]])
 
     def _arguments_of_step(self, tape: Tape) -> Arrays:
         """Those that are not kept from one phase to the next."""
@@ -171,7 +176,7 @@ class Kernels:
             return
         fields = [getattr(views, name)[after] for name in FIELDS[:-1]] + [views.ancestors[before]]
         filtered = self._leaves(views.columns[after])
-        resampled = [
+        resampled: list[Any] = [
             out if out is None else leaf.gather(2, views.ancestors[after, ..., None].expand(leaf.shape))
             for out, leaf in zip(record[len(FIELDS) :], filtered, strict=False)
         ]

@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from particlerl.smc.rules import Rules
 from particlerl.smc.trees import at, tensors
 
 _COUNTS = 19, 23, 29, 31, 37, 41, 43, 47  # of traced particles: sizes that an axis of a model seldom has
-_FEW = 2, 3, 5, 7, 11, 13  # tried first for many filters, since each of their particles takes time
+_FEW = 3, 5, 7, 11, 13  # tried first for many filters, since each of their particles takes time
 _MOST_STAGES = 6
 _ONE_AT_A_TIME = threading.RLock()  # a trace borrows torch's generator, and the model's `math`
 
@@ -313,10 +313,15 @@ def trace(problem: Problem, assumes: bool) -> Traced:
 
     With `assumes`, the zeros and ones of the model's constant matrices are taken for granted.
     """
+    if math.prod(problem.batch) > 16:
+        with suppress(Exception):  # an axis of the model may be taken for so few particles
+            return _trace(problem, assumes, _FEW)
+    return _trace(problem, assumes, _COUNTS)
+
+
+def _trace(problem: Problem, assumes: bool, choices: Sequence[int]) -> Traced:
     catalogue, frames = Catalogue(), Frames()
-    counts = iter(
-        [count for count in _FEW * (math.prod(problem.batch) > 16) + _COUNTS if count not in problem.batch]
-    )
+    counts = (count for count in choices if count not in problem.batch)
 
     def run() -> _Pass:
         for count in counts:

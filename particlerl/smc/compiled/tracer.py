@@ -101,7 +101,7 @@ class Tracer(LightDispatchMode):
         self, shape: tuple[int, ...], locate: Callable[[], Line | None], may_assume: Callable[[Tensor], bool]
     ) -> None:
         super().__init__()
-        self.lanes, self.particles = math.prod(shape), shape[-1]
+        self.filters, self.particles = math.prod(shape[:-1]), shape[-1]
         self.locate, self.may_assume = locate, may_assume
         self.tape = Tape()
         self.inputs: list[Tensor] = []
@@ -313,7 +313,7 @@ class Tracer(LightDispatchMode):
         tape.longest = 4096 if kind == VARYING else 32
         if any(x.dtype in _NARROW for x in results) or any(dtype.is_complex for dtype in dtypes):
             reason = "only float32, float64, integers and booleans can be compiled"
-        elif kind == VARYING or max(x.tensor.numel() for x in uses) <= 256 * self.lanes:
+        elif kind == VARYING or all(self._is_small(x.tensor) for x in uses):
             try:
                 lowered = self._lower(name, args, kwargs, results[0], is_random, torch.float32 in dtypes)
             except TooLong:
@@ -336,6 +336,12 @@ class Tracer(LightDispatchMode):
                 detail = storage.source, storage.numbers
                 storage.numbers = tape.record("table", shape=storage.values.shape, detail=detail).numbers
         return result
+
+    def _is_small(self, tensor: Tensor) -> bool:
+        """Whether the program may do the work on a shared tensor. All traces must agree on that."""
+        if self.particles in tensor.shape:
+            return tensor.numel() <= 256 * self.filters * self.particles
+        return tensor.numel() <= max(4096, 512 * self.filters)
 
     def _run(
         self, func: Any, name: str, args: Any, kwargs: Any, kind: int, is_random: bool, in_place: bool
