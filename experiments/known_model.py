@@ -79,7 +79,8 @@ class ThroughZ(ParticleFilter):
 
 
 # The GRU has the filter's learner, and takes the best of these on each task. The filter has one for all.
-GRU = {name: x for name, x in FILTER.base.items() if name != "bounded_entropy"} | {"agent": "rnn"}
+GRU = FILTER.base | {"agent": "rnn"}
+FOR_BOXES = ("bounded_entropy", "std_speed")
 GRU_TRIALS = {
     "a": {},
     "b": {"entropy_coef": 0.15, "num_envs": 256, "rollout": 32, "gae_lambda": 0.9},
@@ -109,7 +110,7 @@ def plan(results: Results) -> Iterator[Run]:
         yield from (Run("filter", problem, seed, {"agent": "filter"}) for problem in PROBLEMS)
     for seed in SEEDS:
         for problem in PROBLEMS:
-            base = GRU | ({"bounded_entropy": True} if problem == "MountainHike" else {})
+            base = {name: x for name, x in GRU.items() if problem == "MountainHike" or name not in FOR_BOXES}
             trials = [
                 Run(f"rnn trial {name}", problem, TUNING_SEED, base | changes | {"steps": SHORT})
                 for name, changes in GRU_TRIALS.items()

@@ -118,6 +118,7 @@ _FILTER: Layer = {
     "entropy_coef": 0.7,
     "anneal_entropy": True,
     "bounded_entropy": True,
+    "std_speed": 5.0,
     "log_steps": 16_384,
 }
 FILTER = Family(

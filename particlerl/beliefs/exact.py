@@ -61,7 +61,8 @@ def _filter_of(config: Config) -> BayesFilter | RockSampleFilter:
                 return BayesFilter(envs.model)
             if isinstance(envs, RockSample):
                 return RockSampleFilter(envs)
+    wrapped = " under a --wrapper" if config.wrapper else ""
     raise UsageError(
-        f"an exact belief needs the task's model, and {config.env} has none: "
+        f"an exact belief needs the task's model, and {config.env}{wrapped} has none: "
         "use a .pomdp file, or particlerl's Tiger, TMaze, HeavenHell or RockSample"
     )

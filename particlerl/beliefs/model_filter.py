@@ -38,7 +38,10 @@ def model_of(config: Config) -> Any:
         with closing(envs_for(config, 1)) as envs:
             if hasattr(envs.unwrapped, "own_model"):
                 return envs.unwrapped.own_model()
-    raise UsageError(f"{config.env} brings no model of its own to filter with: give --model module:Class")
+    wrapped = " under a --wrapper" if config.wrapper else ""
+    raise UsageError(
+        f"{config.env}{wrapped} brings no model of its own to filter with: give --model module:Class"
+    )
 
 
 def model_has(method: str) -> When:

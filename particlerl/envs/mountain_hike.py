@@ -18,7 +18,7 @@ STRIDE, STRIDE_STD = 0.05, 0.025
 OBSERVATION_SCALE = 10.0
 PICTURE_SIDE = 256
 # No particle fits an exact number, so a filter allows for at least this error in a sighting and a reward.
-LEAST_NOISE, REWARD_NOISE = 0.1, 0.05
+LEAST_NOISE, REWARD_NOISE = 0.1, 0.03
 
 # The three ridges are Gaussian densities: their heights, centres and deviations.
 _HEIGHT = np.array([1.0, 0.8, 0.55])

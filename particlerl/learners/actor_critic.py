@@ -70,7 +70,8 @@ class OnPolicySettings(LearnerSettings):
     )
     bounded_entropy: bool = setting(
         False,
-        "Give no bonus for spread beyond the bounds of an action, where it is clipped and explores nothing.",
+        "Take the mean entropy of the entries of an action, less their spread beyond its bounds, which is "
+        "clipped and explores nothing. Then one --entropy-coef suits discrete and Box actions.",
         when=When("Box actions and an --entropy-coef", lambda c: c.task.continuous and c.entropy_coef),
     )
     elbo_coef: Weight = setting(
@@ -152,7 +153,8 @@ def losses(
         "entropy": output.policy.entropy().mean(),
     }
     if settings.bounded_entropy and isinstance(output.policy, GaussianMixture):
-        terms["entropy"] = terms["entropy"] - output.policy.overshoot(network.policy.bounded).mean()
+        overshoot = output.policy.overshoot(network.policy.bounded).mean()
+        terms["entropy"] = (terms["entropy"] - overshoot) / len(output.policy.std)
     loss = terms["policy_loss"] + settings.value_coef * terms["value_loss"]
     loss = loss - settings.entropy_coef * entropy_share * terms["entropy"]
     if network.settings.prior == "tracking":

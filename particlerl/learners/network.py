@@ -58,6 +58,11 @@ class ActorCriticSettings(Settings):
         "Deviation of the policy before training, in half-widths of the action's range.",
         when=When("Box actions", lambda config: config.task.continuous),
     )
+    std_speed: Positive = setting(
+        1.0,
+        "A step of the optimiser moves the logarithm of that deviation this many times as far as a weight.",
+        when=When("Box actions", lambda config: config.task.continuous),
+    )
     batch_norm: bool = setting(
         False, "Batch norm where DVRL has it, with the statistics of each time step.", trait="parameters"
     )
@@ -102,7 +107,12 @@ class ActorCritic(Network):
             self.summary = MomentSummary(features, settings.hidden_size, settings.moment_function)
         features = features if self.summary is None else self.summary.size
         self.policy = Policy(
-            features, spaces.action, settings.head_size, settings.initial_std, settings.head_layers
+            features,
+            spaces.action,
+            settings.head_size,
+            settings.initial_std,
+            settings.head_layers,
+            settings.std_speed,
         )
         self.value = Value(features, settings.head_size, settings.head_layers)
         self.prior = (

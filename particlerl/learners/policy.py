@@ -135,11 +135,19 @@ class Policy(nn.Module):
 
     bounded: Tensor
 
-    def __init__(self, features: int, action: Part, width: int, initial_std: float, layers: int = 1) -> None:
+    def __init__(
+        self,
+        features: int,
+        action: Part,
+        width: int,
+        initial_std: float,
+        layers: int = 1,
+        std_speed: float = 1.0,
+    ) -> None:
         super().__init__()
-        self.classes = action.classes
+        self.classes, self.std_speed = action.classes, std_speed
         self.net = head(features, width, action.size, 0.01, layers)
-        log_std = torch.full((action.size,), math.log(initial_std))
+        log_std = torch.full((action.size,), math.log(initial_std) / std_speed)
         self.log_std = nn.Parameter(log_std) if action.kind == "real" else None
         self.register_buffer(
             "bounded", torch.tensor(() if action.classes else action.bounded), persistent=False
@@ -151,4 +159,4 @@ class Policy(nn.Module):
             output = output.where(mask.unsqueeze(-2), ILLEGAL)
         if self.log_std is None:
             return CategoricalMixture(log_weights, output, self.classes)
-        return GaussianMixture(log_weights, output, self.log_std.exp())
+        return GaussianMixture(log_weights, output, (self.std_speed * self.log_std).exp())
