@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 from torch.distributions import Cauchy, Independent, Normal
+from torch.linalg import vector_norm
 
 from particlerl.envs.single import METADATA, Single
 
@@ -44,6 +45,16 @@ def terrain(position: Tensor) -> Tensor:
     return height.masked_fill(squares.amax(0) > 1, -6).view(position.shape[:-1])
 
 
+def destination(position: Tensor, action: Tensor) -> Tensor:
+    """Where an action leads, but for the noise."""
+    return position.addcdiv(action, vector_norm(action, dim=-1, keepdim=True).clamp_min(1), value=STRIDE)
+
+
+def wage(action: Tensor, arrived: Tensor) -> Tensor:
+    """The reward of a step."""
+    return terrain(arrived).sub(vector_norm(action, dim=-1), alpha=0.1 * STRIDE)
+
+
 @cache
 def terrain_map() -> np.ndarray:
     """The terrain on a square grid, with y falling down the rows as in a picture."""
@@ -52,7 +63,7 @@ def terrain_map() -> np.ndarray:
 
 
 class Hike:
-    """The rules of `MountainHike`, as a `Model` whose state is the position. Rewards are evidence."""
+    """`MountainHike` as a `Model` whose state is the position. Rewards are evidence."""
 
     def __init__(self, noise: float | Tensor = 3.0, distractors: int = 0) -> None:
         super().__init__()
@@ -62,7 +73,7 @@ class Hike:
         return _around(torch.tensor([START, START]), START_STD)
 
     def transition(self, x: Tensor, action: Tensor) -> Independent:
-        return _around(x + STRIDE * action / action.norm(dim=-1, keepdim=True).clamp_min(1), STRIDE_STD)
+        return _around(destination(x, action), STRIDE_STD)
 
     def observation(self, x: Tensor, action: Tensor | None = None) -> Independent:
         seen = OBSERVATION_SCALE * x
@@ -77,7 +88,7 @@ class Hike:
 
     def payment(self, x: Tensor, action: Tensor, arrived: Tensor) -> Cauchy:
         """Under light tails, a cloud on the wrong flank of a ridge would overrule its sightings for good."""
-        return Cauchy(terrain(arrived) - 0.1 * STRIDE * action.norm(dim=-1), REWARD_NOISE, False)
+        return Cauchy(wage(action, arrived), REWARD_NOISE, False)
 
 
 def _around(mean: Tensor, deviation: float | Tensor) -> Independent:
@@ -109,7 +120,7 @@ class MountainHike(VectorEnv):
         self.single_action_space = Box(-1, 1, (2,), np.float32)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self.position, self._model = np.zeros((num_envs, 2)), Hike(noise)
+        self.position = np.zeros((num_envs, 2))
         self._age = np.zeros(num_envs, np.int64)
         self._observation = np.zeros((num_envs, 2 + distractors), np.float32)
 
@@ -127,11 +138,11 @@ class MountainHike(VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         action = torch.from_numpy(np.array(actions, np.float64).reshape(self.num_envs, 2))
-        before = torch.from_numpy(self.position)
-        self.position = self._draw(self._model.transition(before, action))
+        self.position = destination(torch.from_numpy(self.position), action).numpy()
+        self.position += self.np_random.normal(0, STRIDE_STD, self.position.shape)
         self._age += 1
         self._observation = self._observe(self.position)
-        reward = self._model.payment(before, action, torch.from_numpy(self.position)).loc.numpy()
+        reward = wage(action, torch.from_numpy(self.position)).numpy()
         truncated = self._age >= self.max_episode_steps
         info: dict[str, Any] = {"position": self.position.copy()}
         if truncated.any():
@@ -156,13 +167,9 @@ class MountainHike(VectorEnv):
         self._observation[rows] = self._observe(self.position[rows])
 
     def _observe(self, position: np.ndarray) -> np.ndarray:
-        seen = self._draw(self._model.observation(torch.from_numpy(position)))
+        seen = OBSERVATION_SCALE * position + self.np_random.normal(0, self.noise, position.shape)
         clutter = self.np_random.uniform(-10, 10, (len(position), self.distractors))
         return np.concatenate([seen, clutter], axis=1, dtype=np.float32)
-
-    def _draw(self, law: Any) -> np.ndarray:
-        mean, deviation = law.base_dist.loc.numpy(), law.base_dist.scale.numpy()
-        return mean + deviation * self.np_random.standard_normal(mean.shape)
 
 
 def mountain_hike(**kwargs: Any) -> Single:

@@ -31,7 +31,7 @@ from particlerl.nn.cloud import CloudSummary
 from particlerl.run.folder import RunFolder
 from particlerl.train import main, train
 
-LIGHT_DARK = "particlerl/LightDark-v0"
+LIGHT_DARK, HIKE = "particlerl/LightDark-v0", "particlerl/MountainHike-v0"
 
 
 class Drift(nn.Module):
@@ -377,6 +377,15 @@ def test_a_model_of_pytrees_is_an_environment_for_any_agent(tmp_path):
         "state['pots'][1][1]",
         "state['on']",
     ]
+
+
+def test_the_hike_s_model_tracks_the_hiker_and_knows_its_own_error():
+    belief, _, stream = filtering(HIKE, particles=512, num_envs=64, env_kwargs={"distractors": 1})
+    *_, (_, (states, weights), _, _) = steps_of(belief, stream, torch.full((20, 64, 2), 0.8))
+    mean = (weights[..., None] * states).sum(1, keepdim=True)
+    spread = (weights[..., None] * (states - mean).square()).sum(1).mean().sqrt()
+    error = (mean - stream.envs.model_state()).square().mean().sqrt()
+    assert error < 0.08 and 0.7 < error / spread < 1.3
 
 
 def test_light_dark_moves_shows_and_pays_as_defined():
