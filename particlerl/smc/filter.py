@@ -46,16 +46,37 @@ class _Parents(NamedTuple):
 class ParticleFilter:
     """A batch of independent filters for one `Model`, each with `num_particles` particles.
 
-    `batch_shape` counts the filters: one for each series, or for each draw of the parameters. `method`,
-    `ess_threshold` and `alpha` are those of `step`. All randomness, the model's included, comes from
-    `generator` or else from torch's default one. The estimate of the likelihood is unbiased.
+    The estimate of the likelihood is unbiased, and its log is differentiable in the model's parameters.
 
-    Its log is differentiable in the model's parameters. With `gradient="score"` draws are constants that
-    contribute the gradient of their log-density, which converges to the true score. `"pathwise"`
-    differentiates through the draws instead, and so do `"drop"` and `"soft"`, which are those of `step`.
+    Under `gradient="score"`, a draw is a constant that contributes the gradient of its log-density (Fisher's
+    identity), and a resampled weight carries its ancestor's gradient (Ścibior and Wood, 2021). These parts
+    are differentiated along their paths instead: a tensor that the model computes or draws with `rsample`, a
+    distribution with no density, a transition whose support moves with a parameter, and a `Normal` whose
+    noise is 0 or lost in the rounding of its mean. A proposal's own parameters get the gradient that lessens
+    the weights' variance. It is of order 1 / K, so use an optimiser such as Adam.
 
-    With `compile`, `run` traces the model once and filters the whole series in one native call. A model that
-    cannot be compiled raises `CompileError`, which names its line.
+    The backward pass raises `ValueError` for a parameter that acts through a draw that is not
+    reparameterised, and under `"score"` through a jump or through an observation's bound at which the density
+    does not fade. Draws and jumps are found by watching the model's torch calls. That does not happen under
+    `torch.compile`, takes `detach` and `item` as meant, and takes `atan2` as continuous.
+
+    An eager step costs tens of microseconds of Python at any size, so compile or batch small filters. Torch's
+    validation reads every particle. Unless under `torch.no_grad()`, each step waits for a GPU to learn
+    whether its observation is missing, and where it cannot ask (under `torch.compile`, `torch.func` or a CUDA
+    graph) it calls `transition` and `observation` twice. `update` and `run` work with `torch.compile`, which
+    unrolls the series.
+
+    Args:
+        model: See `Model`.
+        num_particles: K, for each filter.
+        batch_shape: Counts the filters: one for each series, or for each draw of the parameters.
+        method: The resampling scheme. It is as in `step`, and so are `ess_threshold` and `alpha`.
+        gradient: `"score"`, of which `"stop_gradient"` is another name, converges to the true score.
+            `"pathwise"` differentiates through the draws, and so do `"drop"` and `"soft"`, as in `step`.
+        generator: The source of every draw, the model's own included. Its state is lent to torch's default
+            generator meanwhile, so other threads must not draw at the same time.
+        compile: Makes `run` trace the model once and filter the whole series in one native call. A model that
+            cannot be compiled raises `CompileError`, which names its line.
     """
 
     def __init__(
@@ -133,10 +154,14 @@ class ParticleFilter:
     def update(self, state: State | None, observation: Any) -> State:
         """The state after one more observation `[*batch, *event]`. The first call takes None.
 
-        A batch axis of size 1 shares the observation among filters. NaN means missing: the particles move
-        by the transition, and the likelihood is unchanged. An observation whose distribution is `Independent`
-        may be partly missing. A filter that meets an impossible observation has log-likelihood -inf from
-        then on, and leaves the others alone.
+        A batch axis of size 1 shares the observation among filters. NaN means missing: the particles move by
+        the transition, are not resampled, and the likelihood is unchanged. So the last state of a series that
+        is padded with NaN is a forecast. Particles that overflow meanwhile stop, and affect no likelihood or
+        gradient. An observation may be partly missing under `Independent`, but not under a joint distribution
+        such as `MultivariateNormal`.
+
+        A filter that meets an impossible observation has log-likelihood -inf from then on, with the step in
+        `State.died_at`, and leaves the others alone.
         """
         check_state(state)
         if observation is not None:

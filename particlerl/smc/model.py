@@ -26,16 +26,36 @@ class Model(Protocol):
     broadcast against the particles. Wrap a distribution over vectors of independent elements in
     `Independent`. Besides the two methods below, a model has one of these:
 
-    - `observation(t, x)`, the distribution of y_t given x_t = x, or a pytree of them.
-    - `weigh(t, x, y)`, log-weights `[*batch, K]`, or a pair of new particles and log-weights.
+    - `observation(t, x)`, the distribution of y_t given x_t = x, or a pytree of them for a pytree of y.
+    - `weigh(t, x, y)`, log-weights `[*batch, K]`, or a pair of new particles and log-weights. It has no
+      effect where all of y is NaN, and is shown the NaN of a y that is partly missing. `smc.log_prob` scores
+      as the filter does.
 
-    The rest is optional. None of these methods ever sees NaN.
+    The rest is optional. Where y holds NaN, that filter takes a bootstrap step instead.
 
-    - `proposal(t, x, y)`, the distribution of x_t given x_{t-1} = x and y_t = y, makes the filter guided.
+    - `proposal(t, x, y)`, the distribution of x_t given x_{t-1} = x and y_t = y, makes the filter guided. For
+      a pytree it has None at the leaves that it leaves to the transition.
     - `initial_proposal(y)` does the same for x_0.
     - `look_ahead(t, x, y)`, a tensor `[*batch, K]` that approximates log p(y_t = y | x_{t-1} = x), makes the
       filter auxiliary. It must be finite wherever that density is positive.
     - `initial_time = -1` says that `initial` describes the state one transition before y_0.
+
+    A constant in `initial` is a number or a tensor of the event's shape. In a batch of filters, one whose
+    shape starts with `[*batch, 1]` is a parameter that differs between them. A distribution of your own needs
+    only the methods that are used: a bootstrap filter samples the transition and scores the observation.
+
+    With float64 observations the particles are float64, and so are the Python numbers in `initial`. A method
+    that fails on float64, as a float32 network does, is given float32.
+
+    A particle gets weight 0 if y is outside its support, or if its rate overflows or its scale is 0, with
+    torch's validation on or off. Any other invalid parameter of a live particle is torch's error, or without
+    validation NaN. What a dead particle computes reaches neither the likelihood nor its gradient. To that end
+    the model may be shown another particle in its place, and a method other than `weigh` may be called twice.
+    An error names the method and the step.
+
+    Counts and gammas are drawn by this package's kernels, as are a model's own calls of `sample` from 2,048
+    particles up. Densities of counts and categories are exact at a mean or a probability of 0, and for large
+    counts in float32.
     """
 
     def initial(self) -> Any:

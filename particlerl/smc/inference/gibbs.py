@@ -224,7 +224,8 @@ class _Parameters:
         onward = torch.where(time < series.length - 1, series.onward(rules, t, state), 0)
         terms = series.potential(rules, t, state) + onward
         if is_first:
-            terms = terms + rules.transition_density(0, None)(state) + self.prior.log_density(coordinates)
+            log_prior = self.prior.log_density(map_tensors(Tensor.cpu, coordinates)).to(y.device)
+            terms = terms + rules.transition_density(0, None)(state) + log_prior
         return x, terms.where(terms < math.inf, -math.inf)
 
     def draw(self, points: np.ndarray, adapt: bool) -> np.ndarray:

@@ -26,7 +26,7 @@ _PARTICLES_AT_ONCE = 2**22
 
 @dataclass(repr=False)
 class Result:
-    """Draws of the parameters."""
+    """Draws of the parameters. A pickled result keeps its numbers, but not its model."""
 
     samples: Values
     problem: Problem | None = field(kw_only=True)
