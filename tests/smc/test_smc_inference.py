@@ -118,6 +118,18 @@ def test_the_warm_up_finds_scales_that_differ_by_orders_of_magnitude():
 
 
 @no_warning
+def test_particle_gibbs_learns_from_the_first_state():
+    def model(mean):
+        shifted = Bootstrap(r=1.0)
+        shifted.initial = lambda: td.Normal(mean, 1.0)
+        return shifted
+
+    prior, y = {"mean": td.Normal(0.0, 1.0)}, torch.tensor([3.0, math.nan])
+    result = smc.particle_gibbs(model, prior, y, 4, 300, 16, num_warmup=50, **QUIET)
+    assert abs(result.mean()["mean"] - 1) < 0.08 and abs(result.std()["mean"] ** 2 - 2 / 3) < 0.08
+
+
+@no_warning
 def test_a_vague_prior_needs_no_start():
     prior = {"a": td.Normal(0.0, 100.0), "precision": td.Gamma(0.001, 0.001)}
     y = torch.cat([Y, -Y, Y])
@@ -204,6 +216,16 @@ def test_if2_fits_a_simulator_and_its_initial_value():
     grid = itertools.product(torch.arange(96.0, 108, 2), torch.linspace(0.77, 0.82, 6))
     assert Deaths(**fit.estimate).exact(COUNTS) > max(Deaths(*point).exact(COUNTS) for point in grid) - 0.1
     assert fit.forecast(2, 50).states["n"].shape == (2, 50)
+
+
+@no_warning
+def test_smc2_takes_a_simulators_counts_one_at_a_time():
+    model, prior = functools.partial(Deaths, torch.tensor(100.0)), {"survival": td.Uniform(0.6, 1.0)}
+    result = smc.smc2(model, prior, COUNTS[:1], 50, 2000, **QUIET)
+    for t in range(1, len(COUNTS)):
+        result = result.update(COUNTS[t : t + 1], seed=t, progress=False)
+    heights = torch.stack([model(p).exact(COUNTS) for p in torch.linspace(0.7, 0.9, 21)])
+    assert abs(result.log_evidence - heights.logsumexp(0) - math.log(0.01 / 0.4)) < 0.15
 
 
 @no_warning
@@ -320,6 +342,7 @@ class Impossible(Bootstrap):
         return td.Uniform(x - self.r, x + self.r)
 
 
+@pytest.mark.filterwarnings("ignore:the model cannot be compiled")
 @pytest.mark.parametrize(
     ("match", "call"),
     [
