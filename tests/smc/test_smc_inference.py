@@ -97,6 +97,9 @@ def test_few_particles_give_the_exact_posterior(method, num_particles, num_sampl
 def test_the_nile_with_the_defaults(method):
     result = method(Level, NILE_PRIOR, NILE, **QUIET)
     assert_posterior(result, "nile", 0.45 if method is smc.particle_gibbs else 0.2)  # 60 effective draws
+    if method is smc.smc2:
+        _, likelihoods, mass = quadrature("nile")  # whose grid holds the posterior only later on
+        assert_close(result.log_evidences[50:], (likelihoods + mass).logsumexp(-1)[50:], atol=0.4, rtol=0)
     assert result.samples["q"].shape == ((1000,) if method is smc.smc2 else (4, 2000))
 
 
@@ -319,7 +322,7 @@ def test_an_interruption_returns_what_has_been_drawn(method, options, expected, 
         result = method(Bootstrap, PRIOR, SHORT, **options, **QUIET)
     assert result.samples["a"].shape == expected and repr(result)
     if method is smc.smc2:
-        assert result.paths(3).states.shape == (5, 3)
+        assert 5 <= len(result.log_evidences) == len(result.paths(3).states) < len(SHORT)
 
 
 @no_warning

@@ -130,6 +130,11 @@ class Eager:
     def log_likelihood(self) -> Tensor:
         return self.run().log_likelihood
 
+    def log_likelihoods(self, start: int, stop: int, state: State | None) -> tuple[Tensor, State]:
+        observations = _between(self.observations, start, stop)
+        run = self.particle_filter.run(observations, state, summarize=lambda each: each.log_likelihood)
+        return run.summaries, run.state
+
 
 def _between(observations: Any, start: int, stop: int) -> Any:
     return stop - start if isinstance(observations, int) else at(observations, slice(start, stop))

@@ -16,7 +16,7 @@ from particlerl.smc.filter import count_steps
 from particlerl.smc.inference import noise
 from particlerl.smc.inference.chains import first_points
 from particlerl.smc.inference.moves import Mover, mixing
-from particlerl.smc.inference.problem import Filters, Problem
+from particlerl.smc.inference.problem import Eager, Filters, Problem
 from particlerl.smc.inference.results import Population
 from particlerl.smc.inference.session import progress_bar, session, warn
 from particlerl.smc.inference.space import Prior
@@ -25,6 +25,7 @@ from particlerl.smc.trees import at, map_leaves, select
 
 _MIXED, _MOST_MOVES = 0.5, 12
 """Moves go on until the points have lost this much correlation with their resampled selves, up to so many."""
+_MOST_AHEAD = 32
 _FEW_STEPS = 10
 """So few new observations take the eager filter less time than a trace takes."""
 
@@ -106,26 +107,18 @@ def _run(problem: Problem, cloud: _Cloud, num_particles: int, chooses: bool, pro
     mover = Mover(prior.size, min(0.5, 1 / math.sqrt(prior.size)))
     fewest, lowest_rate, num_nan, wanted = (math.inf, 0), 1.0, 0, num_particles
     with progress_bar("smc2", problem.num_steps, progress, initial=done) as bar:
-        for time in range(done, problem.num_steps):
-            state = steps.run(time, time + 1, cloud.state).state
-            gain = (state.log_likelihood - (0 if cloud.state is None else cloud.state.log_likelihood)).cpu()
-            log_weights, log_gain, ess = normalize(cloud.log_weights + gain)
-            if math.isnan(log_gain):
-                num_nan += int((gain.isnan() & (cloud.log_weights > -math.inf)).sum())
-                log_weights, log_gain, ess = normalize(
-                    (cloud.log_weights + gain).nan_to_num(*[-math.inf] * 3)
-                )
+        while (done := len(cloud.log_evidences)) < problem.num_steps and wanted == num_particles:
+            ahead = 1 if isinstance(steps, Eager) else min(1 + done // 4, _MOST_AHEAD)
+            cloud, ess, failed = _advance(cloud, steps, min(done + ahead, problem.num_steps), problem.device)
+            seen, num_nan = len(cloud.log_evidences), num_nan + failed
             if ess == 0:
                 raise problem.explain(cloud.points, num_particles)
-            log_evidence = float(log_gain) + (cloud.log_evidences[-1] if time else 0)
-            cloud = _Cloud(cloud.points, log_weights, state, (*cloud.log_evidences, log_evidence))
             if ess < count / 2:
                 cloud = _rejuvenate(cloud, prior, filters, mover)
-                fewest, lowest_rate = min(fewest, (float(ess), time)), min(lowest_rate, mover.acceptance_rate)
-                if chooses and mover.acceptance_rate < 0.15:  # noqa: SIM102
-                    if (wanted := _particles_wanted(filters, time + 1)) > num_particles:
-                        break
-            bar.update()
+                fewest, lowest_rate = min(fewest, (ess, seen - 1)), min(lowest_rate, mover.acceptance_rate)
+                if chooses and mover.acceptance_rate < 0.15:
+                    wanted = _particles_wanted(filters, seen)
+            bar.update(seen - done)
     if wanted > num_particles:
         return _run(problem, _from_prior(prior, count), wanted, chooses, progress)
     if fewest[0] < min(10, count / 10):
@@ -157,6 +150,27 @@ def _run(problem: Problem, cloud: _Cloud, num_particles: int, chooses: bool, pro
         cloud=cloud,
         chooses_particles=chooses,
     )
+
+
+def _advance(cloud: _Cloud, steps: Any, stop: int, device: torch.device) -> tuple[_Cloud, float, int]:
+    """Filters on to `stop`, or until half the effective size is lost. Also gives that size, and the NaNs.
+
+    Pausing a compiled filter costs several steps. So it runs ahead, and if that was too far, runs the first
+    of the same steps again.
+    """
+    start, seed = len(cloud.log_evidences), int(torch.randint(2**62, ()))
+    with session(seed, device):
+        totals, state = steps.log_likelihoods(start, stop, cloud.state)
+    gains = (totals - (0 if cloud.state is None else cloud.state.log_likelihood)).cpu()
+    log_weights, log_gains, ess = normalize((cloud.log_weights + gains).nan_to_num(*[-math.inf] * 3))
+    last = int(torch.cat([ess[:-1] < len(cloud.points) / 2, torch.tensor([True])]).int().argmax())
+    if start + last + 1 < stop:
+        with session(seed, device):
+            state = steps.log_likelihoods(start, start + last + 1, cloud.state)[1]
+    evidences = (log_gains[: last + 1] + (cloud.log_evidences[-1] if start else 0)).tolist()
+    num_nan = int((gains[last].isnan() & (cloud.log_weights > -math.inf)).sum())
+    advanced = _Cloud(cloud.points, log_weights[last].clone(), state, (*cloud.log_evidences, *evidences))
+    return advanced, float(ess[last]), num_nan
 
 
 def _particles_wanted(filters: Filters, num_steps: int) -> int:

@@ -16,11 +16,12 @@ from particlerl.smc.inference.moves import Mover, largest_power, mixing
 from particlerl.smc.inference.results import Population
 from particlerl.smc.inference.session import mixes, progress_bar, session, warn
 from particlerl.smc.inference.space import Prior
-from particlerl.smc.trees import select
 
 _CHAIN_LENGTH, _MOST_ROUNDS = 8, 12
 _MIXED, _MOST_MOVES = 0.4, 30
 """A chain's state is kept once it has lost this much correlation with the last, or after so many moves."""
+_EASY = 0.5
+"""If this share of independent proposals is accepted, the target is nearly Gaussian and easy to follow."""
 
 
 @dataclass(repr=False)
@@ -35,6 +36,14 @@ class _Cloud(NamedTuple):
     points: Tensor
     log_prior: Tensor
     log_likelihood: Tensor
+
+    def where(self, chosen: Tensor, other: "_Cloud") -> "_Cloud":
+        """As `Tensor.where`. Going through a pytree would take a fifth of a move's time."""
+        return _Cloud(
+            self.points.where(chosen[:, None], other.points),
+            self.log_prior.where(chosen, other.log_prior),
+            self.log_likelihood.where(chosen, other.log_likelihood),
+        )
 
     def features(self) -> Tensor:
         """What a chain must forget. The likelihood is a slow direction where the coordinates show none."""
@@ -51,11 +60,12 @@ def temper(
 ) -> Tempered:
     """Samples a posterior and estimates its evidence, by raising the likelihood to a growing power.
 
-    Each power is the largest that keeps half the effective sample size. The particles are then replaced by
-    all the states of short Markov chains that start from a few of them. Their proposals are fitted to the
-    particles, and range from independent draws to a random walk as the acceptance rate demands. Chains that
-    still drift are run again at the same power. The evidence comes from bridge sampling between the last
-    proposal and the posterior where the two overlap well, and otherwise from the stages' mean weights.
+    Each power is the largest that keeps half the effective sample size, or an eighth while the target is
+    nearly Gaussian. The particles are then replaced by all the states of short Markov chains that start from
+    an eighth as many. Their proposals are fitted to the particles, and range from independent draws to a
+    random walk as the acceptance rate demands. Chains that still drift are run again at the same power. The
+    evidence comes from bridge sampling between the last proposal and the posterior where the two overlap
+    well, and otherwise from the stages' mean weights.
 
     It suits up to a few dozen coordinates. Beyond that, or in a funnel, raise `num_particles` until the
     evidence stops changing. Ctrl-C returns the last power reached.
@@ -80,18 +90,20 @@ def temper(
                 "log_likelihood mixes the particles. Each parameter is [N, *shape]: reduce and index only "
                 "its last axes, as in w.sum(-1) and w[:, 0]"
             )
-        temperatures, log_evidence, trusted = [0.0], 0.0, True
+        temperatures, log_evidence, variance, trusted, kept = [0.0], 0.0, 0.0, True, 1 / 2
         with progress_bar("temper", 1, progress, bar_format="{l_bar}{bar}| {elapsed}") as bar:
             while temperatures[-1] < 1:
                 left, possible = 1 - temperatures[-1], float((cloud.log_likelihood > -math.inf).sum())
-                rise = largest_power(cloud.log_likelihood, possible / 2, left)
-                log_weights, log_sum, _ = normalize(rise * cloud.log_likelihood)
+                rise = largest_power(cloud.log_likelihood, possible * kept, left)
+                log_weights, log_sum, ess = normalize(rise * cloud.log_likelihood)
                 temperature = 1.0 if rise == left else temperatures[-1] + rise
                 cloud, settled = _rejuvenate(cloud, log_weights, temperature, target, mover)
                 log_evidence, trusted = log_evidence + float(log_sum) - math.log(count), trusted and settled
                 temperatures.append(temperature)
+                variance += count / float(ess) - 1
+                kept = 1 / _CHAIN_LENGTH if mover.step == 1 and mover.acceptance_rate > _EASY else 1 / 2
                 bar.update(rise)
-            log_evidence = _bridged(log_evidence, len(temperatures) - 1, cloud, target, mover)
+            log_evidence = _bridged(log_evidence, variance, cloud, target, mover)
     if target.num_nan:
         warn(f"log_likelihood was NaN {target.num_nan} times, which counted as a likelihood of 0")
     if not trusted:
@@ -164,16 +176,16 @@ def _next_link(current: _Cloud, temperature: float, target: _Target, mover: Move
         new = target(points)
         gain = temperature * (new.log_likelihood - current.log_likelihood)
         accepted = mover.decide(gain + new.log_prior - current.log_prior + correction)
-        current = select(accepted, new, current)
+        current = new.where(accepted, current)
         if (mixed := mixing(before, current.features())) >= _MIXED:
             break
     return current, mixed
 
 
-def _bridged(log_evidence: float, num_stages: int, cloud: _Cloud, target: _Target, mover: Mover) -> float:
+def _bridged(log_evidence: float, variance: float, cloud: _Cloud, target: _Target, mover: Mover) -> float:
     """The evidence by bridge sampling (Meng and Wong, 1996) from the last proposal, if that is more precise.
 
-    The stages' estimate has a relative variance of at least `num_stages` / N. The bridge's is about
+    The stages' estimate has a relative variance of at least `variance` / N. The bridge's is about
     2 (1 / overlap - 1) / N, which is far less for a posterior that the proposal resembles.
     """
     posterior, fitted = [
@@ -187,7 +199,7 @@ def _bridged(log_evidence: float, num_stages: int, cloud: _Cloud, target: _Targe
         if not overlap * reverse > 0:
             return log_evidence
         bridged += math.log(overlap / reverse)
-    return bridged if 2 * (1 / overlap - 1) < num_stages else log_evidence
+    return bridged if 2 * (1 / overlap - 1) < max(1, variance) else log_evidence
 
 
 def _joined(clouds: list[_Cloud]) -> _Cloud:
