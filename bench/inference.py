@@ -1,9 +1,9 @@
 """The inference methods beside the same algorithms in numba, JAX, `particles` and BlackJAX, on one thread.
 
-No time includes compiling: the peers are compiled beforehand, and the time of a call of ours that does next
-to nothing is shown apart as its set-up. Effective samples a second are of our whole call, with the set-up and
-the warm-up, while the peers' chains start in the posterior with a tuned random walk. Times are CPU time. Run
-it with `taskset -c 0`, since JAX has no setting for its threads.
+No time includes compiling: everything is called once beforehand, and the time of a call of ours that does
+next to nothing is taken off. That call's first time, with its tracing, is shown as the set-up. Effective
+samples a second are of our whole call, warm-up included, while the peers' chains start in the posterior with
+a tuned random walk. Times are CPU time. Run it with `taskset -c 0`, since JAX has no setting for its threads.
 """
 
 import argparse
@@ -104,8 +104,10 @@ def timed(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any
     return function(*args, **options), time.process_time() - begin
 
 
-def set_up(function: Callable[..., Any], *args: Any, **options: Any) -> float:
-    return min(timed(function, *args, **options, **QUIET)[1] for _ in range(3))
+def set_up(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[float, float]:
+    """The time of the first call, and of later ones."""
+    first, *later = [timed(function, *args, **options, **QUIET)[1] for _ in range(3)]
+    return first, min(later)
 
 
 def effective(draws: np.ndarray) -> float:
@@ -116,7 +118,7 @@ def chains(case: Case, method: str, count: int, seeds: int) -> None:
     """A draw of one chain is the same work everywhere, so its time is what is compared."""
     rng, length = np.random.default_rng(0), 2000 if len(case.y) * count <= 10_000 else 500
     ours, peer = (smc.pmmh, case.numba.pmmh) if method == "pmmh" else (smc.particle_gibbs, case.numba.gibbs)
-    fixed = set_up(ours, *case.arguments, count, 1, num_warmup=0)
+    first, fixed = set_up(ours, *case.arguments, count, 1, num_warmup=0)
 
     def run_ours(seed: int) -> np.ndarray:
         return case.points(ours(*case.arguments, count, length, seed=seed, progress=False).samples)
@@ -135,7 +137,7 @@ def chains(case: Case, method: str, count: int, seeds: int) -> None:
         runs["JAX"] = functools.partial(peers.jax_pmmh(*case.gaussian, case.y, count, length), starts, root)
         runs["JAX"](0)
     found = [{name: timed(run, seed) for name, run in runs.items()} for seed in range(seeds)]
-    times, notes = {}, [f"set-up {fixed:.2f} s"]
+    times, notes = {}, [f"set-up {first:.2f} s"]
     for name in runs:
         seconds = np.median([each[name][1] for each in found])
         times[name] = (seconds - fixed) / (4 * (length + 500)) if name == "ours" else seconds / (4 * length)
@@ -150,7 +152,7 @@ def chains(case: Case, method: str, count: int, seeds: int) -> None:
 
 def if2(case: Case, seeds: int) -> None:
     rng, length = np.random.default_rng(0), 100 if case.name == "nile" else 25
-    fixed = set_up(smc.if2, *case.arguments, 1000, 1)
+    first, fixed = set_up(smc.if2, *case.arguments, 1000, 1)
     case.numba.if2(case.gaussian[1], case.y, 10, 2, rng)
     times = []
     for seed in range(seeds):  # the set-up has one pass of its own
@@ -159,14 +161,14 @@ def if2(case: Case, seeds: int) -> None:
             lambda: [case.numba.if2(case.gaussian[1], case.y, 1000, length, rng) for _ in range(4)]
         )
         times.append((seconds - fixed, peer))
-    note = f"set-up {fixed:.2f} s; ours ends at {case.points(fit.estimate)}, numba at {np.mean(ends, 0)}"
+    note = f"set-up {first:.2f} s; ours ends at {case.points(fit.estimate)}, numba at {np.mean(ends, 0)}"
     passes = dict(zip(("ours", "numba"), 1e3 * np.median(times, 0) / (4 * length), strict=True))
     case.report("if2, K = 1000", "ms a pass", passes, note)
 
 
 def smc2(case: Case, seeds: int) -> None:
     rng, size = np.random.default_rng(0), 1000 if case.name == "nile" else 250
-    fixed = set_up(smc.smc2, *case.arguments[:2], case.arguments[2][:2], 100, size)
+    first, fixed = set_up(smc.smc2, *case.arguments[:2], case.arguments[2][:2], 100, size)
     case.numba.smc2(case.y[:5], 100, 100, rng)
     runs = {
         "ours": lambda seed: float(
@@ -180,7 +182,7 @@ def smc2(case: Case, seeds: int) -> None:
     share = 20 if case.name == "nile" else 10  # of the draws, since its time is in proportion to them
     times["particles"] = share * timed(case.particles.smc2, 100, size // share)[1]
     notes = [f"{k}: log evidence {x[:, 0].mean():.2f} ± {x[:, 0].std(ddof=1):.2f}" for k, x in found.items()]
-    case.report(f"smc2, K = 100, {size} draws", "seconds", times, f"set-up {fixed:.2f} s", *notes)
+    case.report(f"smc2, K = 100, {size} draws", "seconds", times, f"set-up {first:.2f} s", *notes)
 
 
 def temper(seeds: int, formula: str) -> None:
