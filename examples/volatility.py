@@ -34,7 +34,7 @@ class Volatility:
 
 
 prior = {"mean": Normal(0.0, 1.0), "persistence": Beta(20.0, 1.5), "std": HalfNormal(0.5)}
-posterior = smc.pmmh(Volatility, prior, returns, num_samples=500, seed=0)
+posterior = smc.pmmh(Volatility, prior, returns, seed=0)
 print(posterior)
 
 scales = posterior.paths(200, seed=1).states.exp()

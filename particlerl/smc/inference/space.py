@@ -30,7 +30,8 @@ class Space:
                     "Make a discrete parameter part of the state, and give a covariance by its deviations "
                     "and an LKJCholesky"
                 ) from None
-            self.shapes[name] = tuple(self.transforms[name].inverse_shape(shapes[name]))
+            # The transform's `inverse_shape` would import SymPy, which takes longer than a small fit.
+            self.shapes[name] = tuple(self.transforms[name].inv(torch.ones(shapes[name])).shape)
             self.slices[name] = slice(self.size, self.size + math.prod(self.shapes[name]))
             self.size = self.slices[name].stop
 
@@ -65,7 +66,7 @@ class Space:
         values = {}
         for name, transform in self.transforms.items():
             value = torch.as_tensor(start[name], dtype=torch.float64).detach().cpu()
-            shape = tuple(transform.forward_shape(self.shapes[name]))
+            shape = tuple(transform(torch.zeros(self.shapes[name])).shape)
             if value.shape not in (shape, (count, *shape)):
                 raise ValueError(
                     f"start[{name!r}] must have shape {list(shape)} or {[count, *shape]}, not "
