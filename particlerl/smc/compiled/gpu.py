@@ -14,10 +14,12 @@ from particlerl.kernels.filter import NO_FAULT, Tape, differentiate, one_phase, 
 from particlerl.kernels.launch import INTERPRETED, SIZES, Launch, ceil_div, power_of_two
 from particlerl.kernels.weights import Arrays
 from particlerl.smc.compiled.errors import CompileError
+from particlerl.smc.compiled.graph import in_order
 from particlerl.smc.compiled.plan import FIELDS, Call, Plan, Record
 from particlerl.smc.compiled.printer import Printer
 
 _FEWEST_THREADS, _MOST_THREADS = 128, 512  # of a program. Each runs one particle at a time
+_LONG = 64  # operations. A longer step gets half the threads, which then have twice the registers
 _MOST_SUMS = 2**24  # partial gradients, in all programs together
 
 
@@ -46,6 +48,7 @@ class Kernels:
         self._prepare, self._forward, self._backward = _functions(printer.source)
         self._starts = torch.tensor(printer.starts or [0], device=device)
         self._width = max(len(stage.advance.outputs) - 1 for stage in plan.stages) + plan.auxiliary
+        self._threads = _MOST_THREADS // (1 + (len(in_order(plan.stages[-1].advance.outputs)) > _LONG))
         self._checks = any(program and program.effects for stage in plan.stages for program in stage[:2])
 
     def __call__(self, call: Call) -> tuple[int, int]:
@@ -62,7 +65,8 @@ class Kernels:
         if size <= SIZES.row:
             columns = max(power_of_two(size), _FEWEST_THREADS)
             constants = self._period, self._prepare, self._forward, call.method, columns
-            launch = _launch(whole_series, (tape.filters,), min(columns, _MOST_THREADS), *constants)
+            threads = min(columns, max(self._threads, columns // 8))
+            launch = _launch(whole_series, (tape.filters,), threads, *constants)
             launch(device, tape, arrays, *shared, phases, 0 - math.log(call.particles))
         else:
             self._run_by_phase(call, tape, views, arrays, shared)
@@ -74,12 +78,8 @@ class Kernels:
         last, before = phases % slots, (phases - 1) % slots
         like.view(-1).copy_(tape.log_likelihood[last])
         self._write(call.last, views, slice(last, last + 1), slice(before, before + 1))
-        self._write(
-            call.every,
-            views,
-            slice(self._period, None, self._period),
-            slice(self._period - 1, -1, self._period),
-        )
+        period = self._period
+        self._write(call.every, views, slice(period, None, period), slice(period - 1, -1, period))
         fault = NO_FAULT.value if tape.faults is None else tape.faults.min().item()
         return (-1, 0) if fault == NO_FAULT.value else divmod(fault, 2**32)
 
