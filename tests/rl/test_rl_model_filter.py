@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rl_tasks import assemble, tiny, weights_of
+from rl_tasks import RENT, assemble, tiny, weights_of
 from torch import nn
 from torch.distributions import Bernoulli, Categorical, Independent, Normal, Uniform
 
@@ -272,23 +272,26 @@ def test_the_learner_is_paid_what_the_filter_expects_and_never_filters_again():
     assert learner.filter.dynamics.time - before == 3  # to act once, and twice for the last value
 
 
-def test_a_truncated_episode_is_bootstrapped_from_its_own_last_belief():
-    _, learner, stream = filtering(
-        model=Cliff,
-        model_kwargs={"sight": 1},
-        particles=10,
-        rollout=1,
-        num_envs=64,
-        episode_limit=1,
-        discount=0.9,
-    )
+def test_a_truncated_episode_is_bootstrapped_from_its_own_belief():
+    sizes = {"particles": 10, "rollout": 2, "num_envs": 64, "episode_limit": 2, "discount": 0.9}
+    _, learner, stream = filtering(model=Cliff, model_kwargs={"sight": 1}, **sizes)
     true = stream.envs.model_state()[:, 0]
-    learner._value = lambda inputs, state: (
-        learner.filter.track(inputs, state)[1]["summary"][..., :10].argmax(-1).float()
-    )
+    learner._value = lambda _, state: torch.mul(*learner.filter.hypotheses(state)).sum(-1)[None]
     rollout = learner.collect(stream)
-    action = 1 + rollout.action[0, :, 0]
-    np.testing.assert_allclose(rollout.target[0], 4.5 * action + 0.9 * true * (true >= action), rtol=1e-5)
+    before, last = 1 + rollout.action[..., 0]
+    expected = true * last + 0.9 * true * (true >= last)
+    np.testing.assert_allclose(rollout.target[1, true >= before], expected[true >= before], rtol=1e-5)
+
+
+def test_a_file_brings_its_model_and_the_run_keeps_it(tmp_path):
+    (file := tmp_path / "rent.pomdp").write_text(RENT)
+    folder = train(file, out=tmp_path / "run", **tiny("filter", particles=64, overlap=True, eval_every=16))
+    file.unlink()
+    agent = load(train(out=folder, resume=True, steps=64, progress=False))
+    agent.act(2), agent.act(1)
+    assert (agent.belief.states == 1).all() and RunFolder(folder).read_metrics()[-1][
+        "reward_error"
+    ] == pytest.approx(0, abs=1e-5)
 
 
 def test_it_learns_to_listen_to_the_tiger(tmp_path):
