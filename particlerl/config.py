@@ -63,7 +63,10 @@ def setting(default: Any, help: str, *, when: When | None = None, trait: str | N
     """A field of `Settings`. Runs that were saved without it get `default`.
 
     It has an effect only `when` a test holds, which is given the run's `Config` with its `task` and its
-    `belief_class`. It exists only under a belief whose class sets the `trait`.
+    `belief_class`. It does not exist under a belief whose class `lacks` the `trait`.
+
+    Its annotation is `bool`, `int`, `float`, `str`, `dict`, a `Literal`, or one of the checked numbers
+    `Count` (from 1), `Natural` (from 0), `Positive`, `Weight` (from 0) and `Fraction`.
     """
     metadata = {"help": help, "when": when, "trait": trait}
     if isinstance(default, dict | list):

@@ -33,6 +33,17 @@ Index = tuple[int | slice, ...]
 def read_pomdp(path: str | os.PathLike[str], errors: str = "surrogateescape") -> POMDP:
     """The model in a `.pomdp` file. Costs become negative rewards.
 
+    | Part | Forms |
+    |---|---|
+    | Headers | `discount`, `values` (`reward` or `cost`), `states`, `actions`, `observations`, in any order |
+    | Start | `start:` with probabilities, a state or `uniform`; `start include:`; `start exclude:` |
+    | `T: a : s : s'` | A probability. With fewer indices, a row, a matrix, `uniform`, `identity` or `reset` |
+    | `O: a : s' : o` | The same, without `reset` |
+    | `R: a : s : s' : o` | A number. With fewer indices, a row or a matrix. It is 0 by default |
+
+    The last three headers take a count, of at most 65,536 actions or observations, or names. Indices from 0
+    always work, `*` stands for all, a later entry overwrites an earlier one, and `#` starts a comment.
+
     `reward` has size 1 on each axis that no entry tells apart. A malformed file, or one with a table of
     over 2^28 entries, raises `UsageError` (a `ValueError`) with the line and the cause. Only comments may
     be in another encoding than UTF-8, unless `errors` is "replace", which reads every such byte as U+FFFD.

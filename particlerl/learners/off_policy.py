@@ -94,7 +94,16 @@ class OffPolicyNetwork(Network):
 
 
 class OffPolicyLearner(Learner):
-    """Acts for a rollout, and then learns from the buffer. Under torchrun each process holds all of it."""
+    """Acts for a rollout, and then makes `updates` optimiser steps on windows from a replay buffer.
+
+    A window lies within one episode, around a uniformly drawn step, and is padded and masked if the episode
+    is shorter. It starts from a blank state, `burn_in` steps earlier.
+
+    The buffer holds each raw observation once, and images as bytes: 400,000 steps of Atari take 2.83 GB. One
+    that exceeds the memory of the machine or its container is refused. Inputs are standardised as they are
+    replayed. A checkpoint adds only the new steps to `replay/`, which nothing but resuming reads, so delete
+    that folder when a run is final. Under torchrun each process holds the whole buffer.
+    """
 
     COUNTERS: tuple[str, ...] = ("steps", "episodes", "total_reward", "largest_reward")
 

@@ -109,7 +109,8 @@ class QLearner(OffPolicyLearner):
 
     The maximum is over the legal actions. At the end of a window or at a truncation λ is 0, and at a
     termination G = r. The loss is the mean, over the steps that are not padding, of half the squared error
-    or of Huber's loss.
+    or of Huber's loss. The recurrent agents have λ > 0 by default, since one-step targets miss the T-maze's
+    cue. A saved agent acts greedily.
     """
 
     network_class, parts = QNetwork, (QSettings, ReplaySettings, OptimizerSettings)

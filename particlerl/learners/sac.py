@@ -181,7 +181,9 @@ class Transitions(NamedTuple):
 class SACLearner(OffPolicyLearner):
     """Trains the model by its ELBO alone, and SAC (Haarnoja et al., 2018) on the models' features.
 
-    After the warm-up, `pretraining` updates of the model come before any more steps.
+    After the warm-up, `pretraining` updates of the model come before any more steps. A copy of the model is
+    then frozen, while the other goes on learning. SAC, with two critics and a tuned temperature, reads the
+    states of both and the vector observation, and sends them no gradient.
     """
 
     network_class, parts = SoftActorCritic, (SACSettings, ReplaySettings, OptimizerSettings)

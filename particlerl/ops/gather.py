@@ -16,6 +16,7 @@ def gather(particles: Particles, ancestors: Tensor) -> Particles:
 
     `particles` is a tensor `[..., K, *event]` of any dtype, or a pytree of them in which None and strings
     pass through. A `transformers` cache, with a sequence for each particle of each row, gives a new cache.
+    A list with a string for each particle is refused, since it would stay in its old order.
     `ancestors` is int64 `[..., M]`, in any order. The gradient is summed in a fixed order.
     """
     shape = tuple(check_ancestors("ancestors", ancestors))

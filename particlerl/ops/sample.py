@@ -3,6 +3,10 @@
 Parameters are tensors or numbers. They broadcast with each other, and to `shape` if that is given. Draws are
 float32, or float64 if a parameter is float64 or holds integers that float32 might not. An invalid parameter
 gives NaN in its own element and no error, so that a dead particle cannot stop a filter.
+
+No draw comes from an approximating law. Counts are computed in float64: by inversion for a mean below 24,
+which leaves out a tail of 6e-14, and otherwise by Hörmann's transformed rejection. A float32 result rounds
+counts above 2^24. Gamma draws use Marsaglia and Tsang's method. The `reference` back end waits for a GPU.
 """
 
 from collections.abc import Sequence

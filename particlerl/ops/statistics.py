@@ -3,6 +3,8 @@
 Each takes particles `[..., K, *event]`, or a pytree of them, and unnormalised log-weights `[..., K]`. All but
 the covariance treat every element of the event by itself. A dead particle counts for nothing even if its
 value is NaN. A row with NaN, +inf or no mass gives NaN. Results are float32, or float64 if an argument is.
+A moment overflows only if its own value does, but in float32 a weight below e^-86 of the largest may count
+as zero.
 """
 
 import math
