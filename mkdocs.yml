@@ -1,14 +1,14 @@
+# Build it with `python scripts/manual.py`, which gathers the pages first.
 site_name: particlerl
 site_description: Fast, correct particle filters for PyTorch, and POMDP agents built on them
-strict: true
+docs_dir: build/manual
 use_directory_urls: false
 theme:
-  name: material
   font: false
   features: [navigation.sections, content.code.copy]
   palette:
-    - {media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey}
-    - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey}
+    - {media: "(prefers-color-scheme: light)", scheme: default}
+    - {media: "(prefers-color-scheme: dark)", scheme: slate}
 nav:
   - index.md
   - install.md
@@ -35,22 +35,23 @@ nav:
       - reference/agents.md
       - reference/settings.md
   - architecture.md
-  - changelog.md
-not_in_nav: /examples/
-validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
-hooks: [scripts/site_pages.py]
+  - CHANGELOG.md
+extra_css: [site.css]
+validation: {not_found: warn, anchors: warn}
 markdown_extensions: [pymdownx.superfences, tables, toc: {permalink: true, toc_depth: 3}]
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
+          paths: [.]
           options:
             heading_level: 3
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false

@@ -1,18 +1,23 @@
-"""Hooks for MkDocs: pages from the README, the changelog and the examples, and the tables of settings."""
+"""Builds the manual as a site in site/, and fails on a broken link or reference.
+
+Its pages are docs/, the README, the changelog and the examples. The tables of settings are filled in here.
+"""
 
 import html
 import re
+import shutil
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
-
-from mkdocs.structure.files import File, Files
 
 from particlerl.agents import AGENTS
 from particlerl.agents.settings import Flags
 from particlerl.config import Setting, Task, flag
 
 ROOT = Path(__file__).parents[1]
+PAGES = ROOT / "build" / "manual"  # `docs_dir` in mkdocs.yml
 CASES = {
     "On pixels": ("default", Task(pixels=True)),
     "On Atari": ("default", Task(pixels=True, atari=True)),
@@ -22,23 +27,33 @@ CASES = {
 }
 
 
-def on_files(files: Files, config: Any) -> Files:
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    pages = {
-        "index.md": readme.replace("](docs/", "](").replace("](CHANGELOG.md", "](changelog.md"),
-        "changelog.md": (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"),
-        "LICENSE": (ROOT / "LICENSE").read_text(encoding="utf-8"),
-    }
+def main() -> None:
+    shutil.rmtree(PAGES, ignore_errors=True)
+    shutil.copytree(ROOT / "docs", PAGES)
+    write("LICENSE.md", listing(ROOT / "LICENSE", "text"))
+    (PAGES / "examples").mkdir()
     for path in ROOT.glob("examples/*.py"):
-        pages[f"examples/{path.stem}.md"] = f"# {path.name}\n\n```python\n{path.read_text(encoding='utf-8')}```\n"
-    for name, content in pages.items():
-        files.append(File.generated(config, name, content=content))
-    return files
+        write(f"examples/{path.stem}.md", listing(path, "python"))
+    sources = {"index.md": ROOT / "README.md", "CHANGELOG.md": ROOT / "CHANGELOG.md"}
+    for name, path in (sources | {path.name: path for path in ROOT.glob("docs/*.md")}).items():
+        text = (
+            path.read_text(encoding="utf-8").replace("](docs/", "](").replace("](LICENSE)", "](LICENSE.md)")
+        )
+        write(name, re.sub(r"\]\((?:\.\./)?examples/(\w+)\.py\)", r"](examples/\1.md)", text))
+    settings = (ROOT / "docs/reference/settings.md").read_text(encoding="utf-8")
+    settings = settings.replace("<!-- flags -->", flag_tables()).replace(
+        "<!-- defaults -->", default_tables()
+    )
+    write("reference/settings.md", settings)
+    sys.exit(subprocess.call([sys.executable, "-m", "zensical", "build", "--clean", "--strict"], cwd=ROOT))
 
 
-def on_page_markdown(markdown: str, **_: Any) -> str:
-    markdown = re.sub(r"\]\((?:\.\./)?examples/(\w+)\.py\)", r"](examples/\1.md)", markdown)
-    return markdown.replace("<!-- flags -->", flag_tables()).replace("<!-- defaults -->", default_tables())
+def write(name: str, text: str) -> None:
+    (PAGES / name).write_text(text, encoding="utf-8")
+
+
+def listing(path: Path, language: str) -> str:
+    return f"# {path.name}\n\n```{language}\n{path.read_text(encoding='utf-8')}```\n"
 
 
 def flag_tables() -> str:
@@ -51,14 +66,23 @@ def flag_tables() -> str:
         seen |= {(name, x.help) for name, x in settings.items()}
 
     def row(setting: Setting) -> list[str]:
-        agents = [x.agent for x in flags if setting.name in x.table and x.table[setting.name].help == setting.help]
+        agents = [
+            x.agent for x in flags if setting.name in x.table and x.table[setting.name].help == setting.help
+        ]
         choices = f" One of {', '.join(map(code, setting.choices))}." if setting.choices else ""
         needs = f" It needs {setting.when.text}." if setting.when else ""
         who = "All" if len(agents) == len(flags) else ", ".join(agents)
-        return [code(flag(setting.name)), code(setting.default), html.escape(setting.help + needs) + choices, who]
+        return [
+            code(flag(setting.name)),
+            code(setting.default),
+            html.escape(setting.help + needs) + choices,
+            who,
+        ]
 
     head = ["Flag", "Default", "Meaning", "Agents"]
-    return "\n".join(f"### {title}\n\n{table(head, list(map(row, x.values())))}" for title, x in parts.items() if x)
+    return "\n".join(
+        f"### {title}\n\n{table(head, list(map(row, x.values())))}" for title, x in parts.items() if x
+    )
 
 
 def default_tables() -> str:
@@ -82,4 +106,11 @@ def code(value: Any) -> str:
 
 
 def table(head: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(x.replace('|', '&#124;') for x in row)} |\n" for row in (head, ["---"] * len(head), *rows))
+    return "".join(
+        f"| {' | '.join(x.replace('|', '&#124;') for x in row)} |\n"
+        for row in (head, ["---"] * len(head), *rows)
+    )
+
+
+if __name__ == "__main__":
+    main()
