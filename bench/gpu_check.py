@@ -32,6 +32,9 @@ def stages(folder: Path) -> dict[str, Stage]:
     ops, gpu = str(ROOT / "tests/ops"), ROOT / "tests/gpu"
     workers = str(min(os.cpu_count() or 1, 16))
     paths = [ops, str(gpu / "test_on_a_gpu.py"), str(gpu / "test_cuda_module.py")]
+    paths.append(str(ROOT / "tests/smc/test_compiled_triton.py"))
+    filters = [sys.executable, str(ROOT / "bench/compiled.py"), "--device", "cuda", "--only", "likelihood"]
+    filters += ["--models", "volatility", "linear", "tracker", "--sizes", "1x1000", "64x1000", "1x1000000"]
     sample = "test_gpu_regimes or (several_tiles and (half_dead or few)) or (7056 and float32)"
     not_torch = ["--kernel-name-exclude", "kns=at6native,kns=at_cuda_detail"]
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", *not_torch]
@@ -65,6 +68,7 @@ def stages(folder: Path) -> dict[str, Stage]:
         "bench": Stage(
             7, {"all ops": [sys.executable, str(ROOT / "bench/gpu.py"), f"--json={folder}/bench.json"]}
         ),
+        "filter": Stage(3, {"compiled": [*filters, f"--json={folder}/filter.json"]}),
         "training": Stage(3, {"graphs": [*PYTEST, str(ROOT / "tests/rl/test_rl_on_a_gpu.py"), "-n", "4"]}),
         **{
             preset: Stage(2, {"steps a second": [*pong, "--settings", f'{{"preset": "{preset}"}}']})
@@ -77,7 +81,7 @@ def run(stage: str, limit: float, command: list[str]) -> tuple[str, str]:
     """The verdict and the output. An interrupt comes before the kill, so that pytest reports what it has."""
     environment = os.environ | {"PARTICLERL_CUDA": "1", "PYTHONUNBUFFERED": "1"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    if stage not in ("bench", "paper", "wide"):
+    if stage not in ("bench", "filter", "paper", "wide"):
         environment["OMP_NUM_THREADS"] = "1"
     if stage == "sanitizer":  # it sees only whole allocations
         environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
