@@ -16,3 +16,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _validating():
+    """A process's first `torch.compile` turns the distributions' validation off for good."""
+    torch.distributions.Distribution.set_default_validate_args(True)

@@ -155,7 +155,10 @@ __global__ void __launch_bounds__(Team::kBlock, 1)
   });
   moments = Team::reduce(moments, Add{});  // its barrier also shows the masses to all threads
   row.total = moments.sum, row.squares = moments.squares;
-  if (Team::rank() == 0) place.summary() = summarize<T>(job, place.row, row, true);
+  if (Team::rank() == 0) {
+    place.summary().resampled = false;  // if an assert ends this kernel, the next reads no positions
+    place.summary() = summarize<T>(job, place.row, row, true);
+  }
   if (job.ancestors) lay_out_plane<Team>(place, kMass, tiling.tiles);
   if (job.has_spacings()) lay_out_plane<Team>(place, kSpacings, tiling.windows);
 }

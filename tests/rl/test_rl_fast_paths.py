@@ -32,7 +32,10 @@ def instruction_set(request):
 def assert_near(actual, expected, tolerance):
     for a, e in zip(actual, expected, strict=True):
         torch.testing.assert_close(
-            a.double(), e.double(), rtol=0, atol=tolerance * max(e.abs().max().item(), 0.1)
+            a.double(),
+            e.double(),
+            rtol=0,
+            atol=tolerance * e.double().abs().numpy(force=True).max(initial=0.1),
         )
 
 

@@ -126,6 +126,7 @@ def test_the_model_never_differentiates_an_overflow(name, mode):
         state = particle_filter.run(Y[:2]).state
         if mode == "compiled":
             torch.compiler.reset()
+            td.Distribution.set_default_validate_args(False)  # as only the first `torch.compile` does
             particle_filter.update = torch.compile(particle_filter.update, fullgraph=True, backend="eager")
         for _ in range(steps):
             state = particle_filter.update(state, torch.tensor(NAN))
@@ -352,6 +353,7 @@ def test_a_whole_update_compiles_and_stops_recompiling(kind):
     copies = theta.expand(100, 3).clone().detach().requires_grad_()
     model = kind(*[column.detach().requires_grad_() for column in copies.T[..., None]])
     particle_filter = smc.ParticleFilter(model, 1000, batch_shape=(100,))
+    td.Distribution.set_default_validate_args(False)  # as only the first `torch.compile` does
     particle_filter.update = torch.compile(particle_filter.update, fullgraph=True, backend="aot_eager")
     torch.compiler.reset()
     with torch._dynamo.config.patch(recompile_limit=4):

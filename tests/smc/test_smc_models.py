@@ -395,7 +395,6 @@ def fails(t, x):
     ],
 )
 def test_a_bad_model_is_named_with_its_step(match, methods):
-    td.Distribution.set_default_validate_args(True)  # torch.compile turns it off for good
     with pytest.raises((TypeError, ValueError), match=match):
         smc.ParticleFilter(changed(Bootstrap(), **methods), 50).run(Y)
     assert td.Distribution._validate_args
