@@ -163,10 +163,8 @@ class Scatter {
     if constexpr (Step == kLanes<double>) {
       return values;
     } else {
-      constexpr int kShift = kLanes<double> - Step;
-      const auto same = shuffle<shifted_lane, kShift>(ancestors, ancestors) == ancestors;
-      return scan_runs<2 * Step>(same ? values + shuffle<shifted_lane, kShift>(Doubles{}, values) : values,
-                                 ancestors);
+      const auto same = shift_in<Step>(ancestors, ancestors) == ancestors;
+      return scan_runs<2 * Step>(same ? values + shift_in<Step>(Doubles{}, values) : values, ancestors);
     }
   }
 

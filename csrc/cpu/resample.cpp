@@ -240,7 +240,7 @@ void Resampler<T>::residual(Row<T>& row, const Uniforms& uniforms, Index* ancest
   const auto split = [&row](Index t, double* copies, double* remainders) {
     Doubles previous = splat(row.tile[t].start), copies_sum{}, remainders_sum{};
     for_positions(row, t, [&](int i, Doubles position) PRL_BODY {
-      const Doubles length = position - shuffle<shifted_lane, kDoubles - 1>(previous, position);
+      const Doubles length = position - shift_in<1>(previous, position);
       const Doubles whole = floor(length), remainder = quantize(length - whole, 0x1p40) * 0x1p-40;
       store(copies + i, whole), copies_sum += whole;
       store(remainders + i, remainder), remainders_sum += remainder;
