@@ -169,7 +169,7 @@ class DensityWorker {
     const int split = int(loop_.tiles.size()) - 1;
     int size = loop_.full_size;
     offsets_.fill(0);
-    for (int axis = split; axis >= 0; --axis) {
+    for (const int axis : loop_.order) {
       Index& rest = loop_.summed[axis] ? summed : kept;
       const Index tiles = loop_.tiles[axis], index = rest < tiles ? rest : rest % tiles;
       rest = rest < tiles ? 0 : rest / tiles;

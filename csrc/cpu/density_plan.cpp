@@ -11,7 +11,20 @@ DensityLoop::DensityLoop(const Description& description) {
   int split = last;
   Index inner = 1;
   for (; split > 0 && inner * sizes[split] <= kDensityTile; --split) inner *= sizes[split];
-  const Index block = std::min(sizes[split], kDensityTile / inner);
+  Index block = std::min(sizes[split], kDensityTile / inner);
+  for (int axis = split; axis >= 0; --axis) order.push_back(axis);
+
+  // Each row of a transposed tile has a cache line and a page of its own. So such a tile has few rows, and
+  // the next is its neighbour along another axis, which finds them again.
+  constexpr Index kFarApart = 16, kMostScattered = 64;
+  const auto& given = std::get<2>(description);
+  if (split && std::any_of(given.begin(), given.end(), [&](const auto& operand) {
+        const Strides& strides = std::get<1>(operand);
+        return strides[split] >= kFarApart * inner && strides[split] > strides[split - 1];
+      })) {
+    block = std::min(block, kMostScattered);
+    std::swap(order[0], order[1]);
+  }
 
   tiles.assign(sizes.begin(), sizes.begin() + split + 1);
   tiles[split] = ceil_div(sizes[split], block);

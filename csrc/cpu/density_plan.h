@@ -37,6 +37,7 @@ struct DensityLoop {
 
   std::vector<Index> tiles;  // along each axis up to the split one
   std::vector<bool> summed;  // of the same axes
+  std::vector<int> order;    // the same axes, from the one that changes fastest
   int full_size, last_size;  // the elements of a tile, and of the last one along the split axis
   int columns;
   Index kept_tiles = 1, summed_tiles = 1;

@@ -100,6 +100,17 @@ def test_any_broadcast_strides_and_dtypes(on, kind, data):
     check(on, operands, *functions)
 
 
+@kinds
+@pytest.mark.parametrize("transposed", [1, 5])
+@pytest.mark.parametrize(("shape", "event_dims"), [((20, 700, 3), 1), ((20, 700, 3), 3), ((2, 17, 1100), 2)])
+def test_large_transposed_operands(on, kind, transposed, shape, event_dims):
+    on.needs(math.prod(shape))
+    operands, *functions = kind([shape, shape, (1, *shape[1:])], event_dims)
+    order = (1, 0, 2) if shape[-1] == 3 else (0, 2, 1)
+    operands[:transposed] = [torch.empty_permuted(x.shape, order).copy_(x) for x in operands[:transposed]]
+    check(on, operands, *functions)
+
+
 def test_numbers_are_operands(on):
     mean = torch.randn(5, dtype=torch.float64)
     close(prl.normal_log_prob(0.1, on(mean), 3, event_dims=0), Normal(mean, 3).log_prob(mean.new_tensor(0.1)))
