@@ -10,6 +10,7 @@ from torch import Tensor
 from particlerl.ops.backends import cpu, memory
 from particlerl.ops.checks import generator_option
 from particlerl.ops.dispatch import is_plain
+from particlerl.ops.seeds import draw_seed
 
 # Below this many draws, `torch.randn` is done before the kernel has its seed.
 _FEW = 1024
@@ -19,11 +20,9 @@ def randn(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator | None = None
 ) -> Tensor:
     """As `torch.randn`, from another stream. The same seed gives the same bits on any number of threads."""
-    explicit = generator_option(generator)
     if device.type != "cpu" or dtype.itemsize < 4 or math.prod(shape) < _FEW:
-        return torch.randn(shape, dtype=dtype, device=device, **explicit)
-    # The seed is drawn outside the op, so that the compiler and `vmap` see the randomness.
-    seed = torch.randint(2**63 - 1, (), device=device, **explicit)
+        return torch.randn(shape, dtype=dtype, device=device, **generator_option(generator))
+    seed = draw_seed(device, generator)
     return (_fill if is_plain((seed,)) else _noise)(seed, shape, dtype)
 
 

@@ -8,9 +8,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from particlerl.ops.arrays import from_numpy
-from particlerl.ops.checks import check_companion, check_count, check_log_weights, generator_option
+from particlerl.ops.checks import check_companion, check_count, check_log_weights
 from particlerl.ops.dispatch import Op
 from particlerl.ops.methods import METHODS
+from particlerl.ops.seeds import SEEDS, draw_seed
 
 Array = TypeVar("Array", Tensor, ndarray)
 
@@ -61,18 +62,13 @@ def draw(
     generator: Any,
     uniforms: Tensor | None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The randomness of one call: the caller's uniforms, checked, or else a seed from torch's generator.
-
-    The seed is drawn outside the op, so that graph capture, the compiler and `vmap` see the randomness.
-    """
+    """The randomness of one call: the caller's uniforms, checked, or else a seed from the generator."""
     if method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     if uniforms is None:
-        if generator is None:
-            return None, torch.randint(2**63 - 1, (), device=log_weights.device)
-        if isinstance(generator, np.random.Generator):
-            return None, torch.tensor(generator.integers(2**63 - 1), device=log_weights.device)
-        return None, torch.randint(2**63 - 1, (), device=log_weights.device, **generator_option(generator))
+        if generator is not None and isinstance(generator, np.random.Generator):
+            return None, torch.tensor(generator.integers(SEEDS), device=log_weights.device)
+        return None, draw_seed(log_weights.device, generator)
     if generator is not None:
         raise ValueError("pass generator or uniforms, not both")
     batch = log_weights.shape[:-1]

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from particlerl.ops.checks import as_parameters, generator_option
+from particlerl.ops.checks import as_parameters
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors
 from particlerl.ops.outputs import LAWS
+from particlerl.ops.seeds import draw_seed
 
 
 def binomial(
@@ -58,8 +59,7 @@ def gamma(
 
 
 def _draw(law: str, parameters: Tensors, generator: torch.Generator | None) -> Tensor:
-    # The seed is drawn outside the op, so that graph capture, the compiler and `vmap` see the randomness.
-    seed = torch.randint(2**63 - 1, (), device=parameters[0].device, **generator_option(generator))
+    seed = draw_seed(parameters[0].device, generator)
     if law != "gamma":
         parameters = [x.detach() if x.requires_grad else x for x in parameters]
     return _sample(law, seed, *parameters)[0]

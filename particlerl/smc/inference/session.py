@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from particlerl.ops.checks import check_count
+from particlerl.ops.seeds import draw_seed
 from particlerl.smc.compiled.errors import is_library
 from particlerl.smc.context import drawing_from
 from particlerl.smc.model import validation
@@ -62,7 +63,7 @@ def mixes(function: Callable[[Tensor], Tensor], point: Tensor, other: Tensor, de
 
 def numpy_generator() -> "np.random.Generator":
     """Seeded from torch's. On a few numbers NumPy takes a fraction of torch's time."""
-    return np.random.default_rng(int(torch.randint(2**63 - 1, ())))
+    return np.random.default_rng(int(draw_seed(torch.device("cpu"))))
 
 
 @contextmanager
