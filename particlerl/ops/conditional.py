@@ -46,19 +46,19 @@ def conditional_resample(
         raise ValueError(f"method must be systematic or multinomial, not {method!r}")
     kept = _column("reference", reference, log_weights)
     place = kept if slot is None else _column("slot", slot, log_weights)
-    log_weights, slots = log_weights.detach(), torch.arange(count, device=log_weights.device)
     if method == "multinomial":
         ancestors = resample(log_weights, method=method, generator=generator, uniforms=uniforms)
     else:
         # On the circle that starts at the reference, the kept slot's probe is uniform over the first
         # interval. Its position, in units of 1 / K, gives both the systematic offset and the shift.
-        turned = gather(log_weights, (slots + kept) % count)
+        slots = torch.arange(count, device=log_weights.device)
+        turned = gather(log_weights.detach(), (slots + kept) % count)
         width = count * normalize(turned).log_weights[..., 0].double().exp().nan_to_num(0)
         position = width * _uniforms(log_weights, generator, uniforms)
         drawn = resample(turned, uniforms=position.frac())
         ancestors = (gather(drawn, (slots - place + position.long()[..., None]) % count) + kept) % count
     require(gather(log_weights, kept) > -math.inf, "reference has weight zero, so it cannot survive")
-    return ancestors.where(slots != place, kept)
+    return ancestors.scatter(-1, place, kept)
 
 
 def _column(name: str, index: Any, log_weights: Tensor) -> Tensor:

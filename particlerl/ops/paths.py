@@ -29,8 +29,7 @@ def trace_paths(particles: Any, ancestors: Tensor | Sequence[Tensor]) -> Any:
         raise ValueError(f"particles holds {len(particles)} steps, but ancestors holds {len(ancestors)}")
 
     lineage: list[Tensor] = []
-    for time in reversed(range(len(ancestors))):
-        parents = ancestors[time]
+    for time, parents in reversed(list(enumerate(ancestors))):
         batch = check_ancestors(f"ancestors[{time}]", parents)[:-1]
         if lineage and batch != lineage[-1].shape[:-1]:
             raise ValueError(f"ancestors[{time}] and ancestors[{time + 1}] differ in batch shape")
