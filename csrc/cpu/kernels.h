@@ -78,6 +78,11 @@ using MomentBackward = void(bool wide, Index rows, Index count, Index width, Add
                             Address values, Address mean, Address variance, Address grad,
                             Address grad_log_weights, Address grad_values, int threads);
 
+// `probes` holds `levels` for each set of rows.
+using Quantile = void(bool wide, Index rows, Index count, Index width, Index levels, Index rows_per_set,
+                      Address probes, Address log_weights, Address values, Address results, Address picks,
+                      int threads);
+
 using EvaluateDensity = void(const DensityPlan& plan, const std::vector<Address>& operands,
                              const std::vector<Address>& results, int threads);
 
@@ -140,6 +145,7 @@ struct Kernels {
   GatherInPlace* gather_in_place;
   Moment* moment;
   MomentBackward* moment_backward;
+  Quantile* quantile;
   EvaluateDensity* density;
   Noise* noise;
   Sample* sample;
@@ -165,6 +171,7 @@ GatherBackward gather_backward;
 GatherInPlace gather_in_place;
 Moment moment;
 MomentBackward moment_backward;
+Quantile quantile;
 EvaluateDensity density;
 Noise noise;
 Sample sample;

@@ -81,6 +81,7 @@ PYBIND11_MODULE(_cpu, module) {
         .def("gather_in_place", kernels.gather_in_place, no_gil)
         .def("moment", recordable(kernels.moment), no_gil)
         .def("moment_backward", recordable(kernels.moment_backward), no_gil)
+        .def("quantile", recordable(kernels.quantile), no_gil)
         .def("density", recordable(kernels.density), no_gil)
         .def("noise", kernels.noise, no_gil)
         .def("sample", recordable(kernels.sample), no_gil)

@@ -185,6 +185,17 @@ def moment_backward(
     return tuple([mean.new_empty(*x.shape) for x in (log_weights, values)[: 1 + of_values]])
 
 
+def quantile(log_weights: Tensor, values: Tensor, probes: Tensor) -> tuple[Tensor, ...]:
+    """The value that each probe picks from the largest down, and its particle: both `[..., *event, Q]`.
+
+    `probes` is float64, with a prefix of the batch shape, usually `[]`, and then Q. The value is NaN in a bad
+    row, and where a live particle's is.
+    """
+    axis = log_weights.ndim - 1
+    shape = (*values.shape[:axis], *values.shape[axis + 1 :], probes.shape[-1])
+    return _empty(shape, compute_dtype(log_weights, values), values), _empty(shape, torch.int64, values)
+
+
 def sample(law: str, seeds: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     """A draw for each element of the parameters, which have one shape. That of `seeds` is a prefix of it."""
     return (_empty(parameters[0].shape, compute_dtype(*parameters), parameters[0]),)

@@ -7,6 +7,7 @@ A moment overflows only if its own value does, but in float32 a weight below e^-
 as zero.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -15,15 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from particlerl.ops.backends.pointers import check_memory
 from particlerl.ops.caches import is_cache
 from particlerl.ops.checks import FLOATS, check_log_weights, check_particles, flatten
 from particlerl.ops.dispatch import FIRST_ORDER_ONLY, Gradient, Op, Tensors, is_plain
-from particlerl.ops.gather import gather
+from particlerl.ops.gather import leaf_gradients
 from particlerl.ops.normalize import normalize
 from particlerl.ops.outputs import compute_dtype
 from particlerl.ops.require import require
-from particlerl.ops.resample import resample
 
 
 def weighted_mean(particles: Any, log_weights: Tensor) -> Any:
@@ -86,34 +85,15 @@ def weighted_quantile(particles: Any, log_weights: Tensor, q: float | Sequence[f
 
     A number `q` gives `[..., *event]`, and Q of them give `[Q, ..., *event]`. Differentiable in `particles`.
     """
-    axis = len(check_log_weights(log_weights)) - 1
-    probes, many = _probes(q)
+    check_log_weights(log_weights)
+    probes, many = _remembered_probes(q) if type(q) is float and is_plain(()) else _probes(q)
     probes = _send(probes, log_weights.device)
 
     def quantile(values: Tensor) -> Tensor:
-        values = values.to(compute_dtype(values, log_weights)).movedim(axis, -1)
-        order = _descending(values.detach())
-        aligned = log_weights.detach()[(..., *[None] * (values.ndim - axis - 1), slice(None))]
-        sorted_log_weights, uniforms = (
-            aligned.expand_as(order).gather(-1, order),
-            probes.expand(*values.shape[:-1], -1),
-        )
-        picks = resample(
-            sorted_log_weights, len(probes), method="multinomial", uniforms=uniforms, check=False
-        )
-        # Infinite or NaN in a bad row, and where a live particle is NaN.
-        top = aligned.masked_fill(values.isnan() & (aligned > -math.inf), math.nan).amax(-1, keepdim=True)
-        result = gather(values, order.gather(-1, picks)).where(top.abs() < math.inf, math.nan)
-        return result.movedim(-1, 0) if many else result[..., 0]
+        result = _quantile(log_weights, values, probes)[0]
+        return result.movedim(-1, 0) if many else result.squeeze(-1)
 
     return _each_leaf(quantile, particles, log_weights)
-
-
-def _descending(values: Tensor) -> Tensor:
-    """The order along the last axis. NumPy sorts with vector instructions, several times as fast as torch."""
-    if values.is_cpu and is_plain((values,)) and check_memory(values):
-        return torch.from_numpy(values.neg().numpy().argsort())
-    return values.argsort(descending=True)
 
 
 def _probes(q: Any) -> tuple[Tensor, bool]:
@@ -132,6 +112,12 @@ def _probes(q: Any) -> tuple[Tensor, bool]:
     return ((1 - levels.flatten()) * (1 + 2**-40)).clamp(max=1 - 2**-53), levels.ndim == 1
 
 
+@functools.lru_cache
+def _remembered_probes(q: float) -> tuple[Tensor, bool]:
+    """Making them takes longer than a small quantile."""
+    return _probes(torch.tensor(q, dtype=torch.float64, device="cpu"))
+
+
 def _send(probes: Tensor, device: torch.device) -> Tensor:
     """A copy from the host would wait for the device, and could not be captured. Filling does neither."""
     if probes.device == device or not (probes.is_cpu and len(probes) and is_plain((probes,))):
@@ -142,11 +128,33 @@ def _send(probes: Tensor, device: torch.device) -> Tensor:
 def _each_leaf(summary: Callable[[Tensor], Tensor], particles: Any, log_weights: Tensor) -> Any:
     shape = check_log_weights(log_weights)
     leaves, rebuild = check_particles(particles, shape[:-1], shape[-1], "log_weights", log_weights)
-    if not isinstance(particles, Tensor) and any([is_cache(node) for node in flatten(particles)[0]]):
+    if isinstance(particles, Tensor) and particles.dtype in FLOATS:  # a small call would notice the rest
+        return summary(particles)
+    if any([is_cache(node) for node in flatten(particles)[0]]):
         raise TypeError("particles must not hold a cache, which has no statistics")
     if any([leaf.is_complex() for leaf in leaves]):
         raise TypeError("particles must be real: use torch.view_as_real")
     return rebuild([summary(x if x.dtype in FLOATS else x.to(compute_dtype(log_weights))) for x in leaves])
+
+
+def _setup_quantile(ctx: Any, args: tuple[Any, ...], results: Tensors) -> None:
+    ctx.axis, ctx.count = args[0].ndim - 1, args[0].shape[-1]
+    ctx.save_for_backward(*results)
+    ctx.mark_non_differentiable(*results[1 if ctx.needs_input_grad[1] else 0 :])
+
+
+def _quantile_backward(ctx: Any, saved: Tensors, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    found, picks = saved
+    upstream = None if grads[0] is None else grads[0].where(found == found, 0)
+    (grad,) = leaf_gradients(picks, ctx.count, False, [upstream])
+    return None, None if grad is None else grad.movedim(-1, ctx.axis), None
+
+
+_quantile = Op(
+    "quantile",
+    "Tensor log_weights, Tensor values, Tensor probes",
+    Gradient(_setup_quantile, _quantile_backward),
+)
 
 
 def _setup(ctx: Any, args: tuple[Any, ...], results: Tensors) -> None:

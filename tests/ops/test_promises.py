@@ -33,6 +33,7 @@ OPS = {
     "normal": lambda x, y: (prl.normal_log_prob(x, y, y.flatten()[0] ** 2 + 1, event_dims=1),),
     "bernoulli": lambda x, y: (prl.bernoulli_log_prob(x[..., :1] ** 2 / 64, y, event_dims=1),),
     "moments": lambda x, y: (prl.weighted_mean(x, y), prl.weighted_variance(torch.stack([x, y], -1), x)),
+    "quantile": lambda x, y: (prl.weighted_quantile(torch.stack([x, y], -1), x.detach() * 0, 0.4),),
     "proposal": lambda x, y: prl.sample_proposal(x, y * y + 1, y, 2.0, noise=x),
 }
 ops = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

@@ -34,6 +34,37 @@ def test_quantiles_match_numpy(backend):
     close(prl.weighted_quantile(backend(x), backend(log_w), LEVELS[2]), expected[2])
 
 
+@given(
+    count=strategies.integers(1, 3000),
+    distinct=strategies.sampled_from([1, 3, 10**6]),
+    order=strategies.sampled_from(["shuffled", "rising", "falling"]),
+    levels=strategies.lists(strategies.floats(0, 1), max_size=40),
+    dtype=strategies.sampled_from([torch.float32, torch.float64]),
+)
+def test_quantiles_of_tied_and_ordered_values_match_numpy(count, distinct, order, levels, dtype):
+    x, log_w = torch.randint(distinct, (3, count, 2)).to(dtype), torch.randn(3, count, dtype=dtype)
+    x = x if order == "shuffled" else x.sort(1, descending=order == "falling").values
+    w, actual = weights(log_w)[..., None].expand_as(x).numpy(), prl.weighted_quantile(x, log_w, levels)
+    assert actual.shape == (len(levels), 3, 2)
+    for level, found in zip(levels, actual.numpy(), strict=True):
+        around = np.clip([level - 1e-6, level + 1e-6], 0, 1)
+        low, high = np.quantile(x.numpy(), around, axis=1, weights=w, method="inverted_cdf")
+        assert ((low <= found) & (found <= high)).all()
+
+
+def test_the_gradient_of_a_quantile_goes_to_its_particle(backend):
+    x, log_w = leaves(backend(torch.tensor([[5.0, -INF], [1, 7], [3, INF]])), backend(torch.zeros(3)))
+    quantiles = prl.weighted_quantile(x, log_w, [0.5, 0.6, 0])
+    assert quantiles.tolist() == [[3, 7], [3, 7], [1, -INF]]
+    close(torch.autograd.grad(quantiles.sum(), x)[0], [[0, 1], [1, 2], [2, 0]])
+
+
+def test_each_call_of_vmap_may_have_its_own_level():
+    x, log_w, levels = torch.randn(2, 9, 3), torch.randn(2, 9), torch.tensor([0.1, 0.5, 0.9])
+    each = torch.vmap(lambda q: prl.weighted_quantile(x, log_w, q))(levels)
+    assert each.equal(prl.weighted_quantile(x, log_w, levels))
+
+
 def test_quantiles_under_transforms():
     x, log_w = torch.randn(2, 9, 3), log_weights("half_dead", 2, 9)
     expected = SUMMARIES[2](x, log_w)

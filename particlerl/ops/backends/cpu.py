@@ -395,6 +395,18 @@ def moment_backward(
 
 
 @_replayed
+def quantile(log_weights: Tensor, values: Tensor, probes: Tensor) -> tuple[Tensor, ...]:
+    shape, levels, dtype = log_weights.shape, probes.shape[-1], outputs.compute_dtype(log_weights, values)
+    results = allocate(outputs.quantile, (log_weights, values, probes), shape, values.shape, levels, dtype)
+    alive = dense(probes, _DOUBLE), dense(log_weights, dtype), dense(values, dtype)
+    if results[0].numel():
+        rows, width = math.prod(shape[:-1]), math.prod(values.shape[len(shape) :])
+        sizes = rows, shape[-1], width, levels, rows * levels // probes.numel()
+        kernels.quantile(dtype is _DOUBLE, *sizes, *addresses(*alive, *results), get_num_threads())
+    return results
+
+
+@_replayed
 def sample(law: str, seeds: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     dtype = outputs.compute_dtype(*parameters)
     results = (draws,) = allocate(outputs.sample, (law, seeds, *parameters), parameters[0].shape, dtype)

@@ -20,6 +20,7 @@ from particlerl.ops.backends.triton import (  # noqa: F401
     moment,
     moment_backward,
     normalize_backward,
+    quantile,
     sample,
     step_backward,
 )

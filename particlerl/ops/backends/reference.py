@@ -373,3 +373,19 @@ def moment_backward(
     first, *others = [_times(grad, factor).masked_fill(factor == 0, 0) for factor in factors]
     first = _sum(first, range(axis + 1, values.ndim))
     return _results(first.view(log_weights.shape), *[other.expand(values.shape) for other in others])
+
+
+def quantile(log_weights: Tensor, values: Tensor, probes: Tensor) -> tuple[Tensor, ...]:
+    values = values.to(outputs.compute_dtype(log_weights, values)).movedim(log_weights.ndim - 1, -1)
+    log_weights, probes = (
+        x[(..., *[None] * (values.ndim - x.ndim), slice(None))] for x in (log_weights, probes)
+    )
+    order, uniforms = (
+        values.argsort(dim=-1, descending=True, stable=True),
+        probes.expand(*values.shape[:-1], -1),
+    )
+    sorted_log_weights = log_weights.expand_as(order).gather(-1, order)
+    ranks, good = _ancestors(sorted_log_weights, uniforms, None, "multinomial", probes.shape[-1])
+    picks = order.gather(-1, ranks)
+    good = good & ~(values.isnan() & (log_weights > -INF)).any(-1)
+    return _results(values.gather(-1, picks).where(good[..., None], math.nan), picks)

@@ -1,6 +1,6 @@
 """Hands contiguous tensors to the Triton kernels of `kernels/`, which read every floating dtype directly.
 
-Weighted moments have no kernel here, and run in plain torch.
+Weighted moments and quantiles have no kernel here, and run in plain torch.
 """
 
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from particlerl.kernels.launch import INTERPRETED, probe  # noqa: F401
 from particlerl.kernels.weights import Arrays
 from particlerl.ops import outputs
 from particlerl.ops.backends.pointers import parts, plain, readable, repeated
-from particlerl.ops.backends.reference import gamma_backward, moment, moment_backward  # noqa: F401
+from particlerl.ops.backends.reference import gamma_backward, moment, moment_backward, quantile  # noqa: F401
 from particlerl.ops.methods import check_gpu_row
 
 
