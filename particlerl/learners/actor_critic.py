@@ -51,7 +51,11 @@ class OnPolicySettings(LearnerSettings):
             ),
         ),
     )
-    overlap: bool = setting(False, "Make a rollout's updates while the environments step through the next.")
+    overlap: bool = setting(
+        False,
+        "Make the passes over a rollout while the environments step through the next. The first of several "
+        "is still made at once.",
+    )
     history: Natural = setting(
         0, "Steps replayed before the rollout, so that gradients reach back through them.", trait="recurrence"
     )
@@ -184,7 +188,8 @@ class ActorCriticLearner(Learner):
     """Collects a rollout without gradients, then replays it to learn.
 
     If a rollout serves a single update, the CPU keeps the graph of acting instead, and saves that replay.
-    With `overlap`, a rollout's updates are made between the steps of the next, while the environments run.
+    With `overlap`, a rollout's later passes are made between the steps of the next, while the environments
+    run. Delaying the first too would slow learning, since the next rollout would show nothing of its effect.
     """
 
     network_class: ClassVar[type[ActorCritic]] = ActorCritic
@@ -197,8 +202,9 @@ class ActorCriticLearner(Learner):
         self._entropy_share = torch.ones((), device=network.device)  # a tensor, for a CUDA graph to follow
         single = settings.epochs == settings.minibatches == 1
         self.one_pass = single and network.device.type == "cpu" and not settings.overlap
-        # With steps to spare, an update takes two of them, so that none waits idly for the environments.
-        spare = settings.overlap and 2 * settings.epochs * settings.minibatches <= settings.rollout
+        self._late_epochs = max(settings.epochs - 1, 1) if settings.overlap else 0
+        # With steps to spare, an update takes two of them, so that fewer wait idly for the environments.
+        spare = 2 * self._late_epochs * settings.minibatches <= settings.rollout
         self._halved = spare and network.device.type == "cpu"
         self._state = network.initial_state(settings.num_envs)
         self._window: deque[tuple[Tensors, Inputs, Tensors]] = deque(
@@ -213,31 +219,32 @@ class ActorCriticLearner(Learner):
         self.optimizer.schedule(progress)
         if self.settings.anneal_entropy:
             self._entropy_share.fill_((1 - progress) ** 2)
-        if self.settings.overlap:
-            return self._iterate_overlapped(stream)
         if self.one_pass:
             outputs: list[Output] = []
             rollout = self._rescaled(self.collect(stream, outputs))
             return finite_means([self.update(rollout, self.network.join(outputs, rollout.inputs))])
-        return finite_means(list(self._updates(self._rescaled(self.collect(stream)))))
+        records: list[Tensors] = []
+        rollout = self._rescaled(self._collect_learning(stream, records))
+        records += self._updates(rollout, self.settings.epochs - self._late_epochs)
+        self._overdue = self._updates(rollout, self._late_epochs, self._halved)
+        return finite_means(records) if records else {}
 
     def finish(self) -> dict[str, float]:
         return finite_means(records) if (records := list(filter(None, self._overdue))) else {}
 
-    def _iterate_overlapped(self, stream: Stream) -> dict[str, float]:
-        settings = self.settings
-        each_step = math.ceil(settings.epochs * settings.minibatches / settings.rollout)
-        records: list[Tensors] = []
+    def _collect_learning(self, stream: Stream, records: list[Tensors]) -> Rollout:
+        """`collect`, with the overdue updates between its steps. `records` receives their figures."""
+        each_step = math.ceil(self._late_epochs * self.settings.minibatches / self.settings.rollout)
 
         def learn() -> None:
             records.extend(filter(None, islice(self._overdue, each_step)))
 
         try:
-            rollout = self.collect(stream, meanwhile=learn)
-        finally:  # if an action is not finite, the update before it is the cause to name
-            figures = finite_means(records) if records else {}
-        self._overdue = self._updates(self._rescaled(rollout))
-        return figures
+            return self.collect(stream, meanwhile=learn if each_step else None)
+        except Exception:  # if an action is not finite, the update before it is the cause to name
+            if records:
+                finite_means(records)
+            raise
 
     def collect(
         self, stream: Stream, outputs: list[Output] | None = None, meanwhile: Callable[[], None] | None = None
@@ -311,16 +318,16 @@ class ActorCriticLearner(Learner):
         std, mean = torch.std_mean(advantages.double(), correction=0)
         return rollout._replace(advantage=(rollout.advantage - mean) / std.clamp_min(1e-36))
 
-    def _updates(self, rollout: Rollout) -> Iterator[Tensors]:
+    def _updates(self, rollout: Rollout, epochs: int, halved: bool = False) -> Iterator[Tensors]:
         """Make a rollout's updates, one for each item taken. A halved one first gives an empty item."""
         settings = self.settings
         # While the history is still filling, no shape comes back to be worth a graph.
         full = len(rollout.inputs.first) == self._window.maxlen
         update = self._graphed_update if full else self._update_on
-        for _ in range(settings.epochs):
+        for _ in range(epochs):
             order = torch.randperm(settings.num_envs, device=self.network.device)
             for envs in order.tensor_split(settings.minibatches):
-                if self._halved:
+                if halved:
                     output = replay(self.network, part := rollout.select(envs))
                     yield {}
                     yield self.update(part, output)

@@ -56,8 +56,10 @@ def test_steps_are_torch_s_from_the_start_and_from_its_saved_state(kind, narrow,
             ).norm()
 
 
-def test_overlap_makes_a_rollout_s_updates_while_the_emulators_run_the_next(monkeypatch):
-    _, learner, stream = assemble("ALE/Pong-v5", agent="rnn", overlap=True, num_envs=2, rollout=3, epochs=2)
+@pytest.mark.parametrize(("epochs", "at_once", "each_step"), [(1, 0, 1), (3, 2, 2)])
+def test_overlap_makes_all_passes_but_a_first_while_the_emulators_run(epochs, at_once, each_step, monkeypatch):
+    settings = {"overlap": True, "num_envs": 2, "rollout": 3, "epochs": epochs}
+    _, learner, stream = assemble("ALE/Pong-v5", agent="rnn", **settings)
     events, learned_from = [], []
 
     def spy(real):
@@ -70,8 +72,9 @@ def test_overlap_makes_a_rollout_s_updates_while_the_emulators_run_the_next(monk
     first_observation = stream.inputs.observation["image0"][0]
     learner.iterate(stream, 0.0)
     assert "loss" in learner.iterate(stream, 0.0)
-    assert events == ["send", "recv"] * 3 + ["send", "step", "step", "recv"] * 2 + ["send", "recv"]
-    for rollout in learned_from:
+    idle, busy, first_pass = ["send", "recv"], ["send", *["step"] * each_step, "recv"], ["step"] * at_once
+    assert events == idle * 3 + first_pass + busy * 2 + idle + first_pass
+    for rollout in learned_from[: 2 * epochs]:
         assert any(rollout.inputs.observation["image0"][0, 0].equal(frame) for frame in first_observation)
 
 
@@ -80,9 +83,9 @@ def test_with_steps_to_spare_an_overlapped_update_takes_two_and_learns_the_same(
     for halved in (True, False):
         torch.manual_seed(0)
         agent, learner, stream = assemble(overlap=True, num_envs=4, rollout=4, epochs=1, minibatches=2)
-        learner.iterate(stream, 0.0)
         assert learner._halved
         learner._halved = halved
+        learner.iterate(stream, 0.0)
         if halved:  # each item is one step's work
             figures = list(learner._overdue)
             assert ["loss" in item for item in figures] == [False, True, False, True]
