@@ -3,12 +3,10 @@ whether learned particles gain from being hypotheses.
 
     python experiments/known_model.py
 
-Run it again after an interruption and it goes on. Finished runs are summarised in known_model.json, which is
-kept with the code, and are not made again. After a change of the defaults, delete it and --out.
+Run it again after an interruption and it goes on, or twice at once to use two cores. Finished runs are
+summarised in known_model.json, and are not made again. After a change of the defaults, delete it and --out.
 """
 
-import json
-import re
 import statistics
 import sys
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 import tyro
+from record import Results, complete, read, table
 from sweep import summary
 from torch import Tensor, nn
 
@@ -34,9 +33,7 @@ from particlerl.train import train
 RECORD = Path(__file__).with_suffix(".json")
 SEEDS, TUNING_SEED = (0, 1, 2), 100
 SHORT = 1_000_000  # steps of the runs that tune the GRU, vary K or learn the noise
-COUNTS = (1, 8, 32, 256)
-
-Results = dict[str, dict[str, float]]
+COUNTS, LEARNED_COUNTS = (1, 8, 32, 256), (1, 2, 8)
 
 
 class Problem(NamedTuple):
@@ -87,9 +84,9 @@ GRU_TRIALS = {
     "c": {"entropy_coef": 0.02, "num_envs": 128, "learning_rate": 2e-3},
 }
 LEARNED = {
-    "joint": {},
-    "through z": {"belief": ThroughZ, "summary": "moments"},
-    **{f"joint, K = {count}": {"particles": count} for count in (1, 2, 4)},
+    "joint": {"particles": 8},
+    "through z": {"particles": 8, "belief": ThroughZ, "summary": "moments"},
+    "joint, K = 1": {"particles": 1},
 }
 LEARNED_PROBLEMS = ("MountainHike", "Tiger", "LightDark", "RockSample(7, 8)")
 
@@ -123,23 +120,26 @@ def plan(results: Results) -> Iterator[Run]:
     for seed in SEEDS:
         yield from (Run(f"K = {count}", "LightDark", seed, short | {"particles": count}) for count in COUNTS)
         yield Run("noise", "MountainHike", seed, short | {"model": UnsureHike})
-    for seed in SEEDS:
-        for problem in LEARNED_PROBLEMS:
-            base = {"steps": 250_000}
-            base |= {} if problem == "MountainHike" else {"entropy_coef": 0.15, "anneal_entropy": True}
-            yield from (Run(name, problem, seed, base | changes) for name, changes in LEARNED.items())
+    for problem in LEARNED_PROBLEMS:
+        base = {"steps": 250_000}
+        base |= {} if problem == "MountainHike" else {"entropy_coef": 0.15, "anneal_entropy": True}
+        yield from (Run(name, problem, SEEDS[0], base | changes) for name, changes in LEARNED.items())
+    for count in LEARNED_COUNTS:
+        yield from (Run(f"learned K = {count}", "MountainHike", seed, {"particles": count}) for seed in SEEDS)
 
 
-def measure(run: Run, out: Path) -> dict[str, float]:
-    problem, folder = PROBLEMS[run.problem], out / re.sub(r"\W+", "-", str(run))
+def measure(run: Run, folder: Path) -> dict[str, float]:
+    problem = PROBLEMS[run.problem]
     settings = run.settings | {"env_kwargs": problem.kwargs, "seed": run.seed}
     train(f"particlerl/{problem.env}-v0", out=folder, resume=True, progress=sys.stderr.isatty(), **settings)
-    episodes = problem.episodes // (1 if run.name in ("filter", "rnn") else 4)
+    episodes = problem.episodes // (
+        1 if run.name.startswith(("filter", "learned")) or run.name == "rnn" else 4
+    )
     score, last = evaluate(folder, episodes, num_envs=512), RunFolder(folder).read_metrics()[-1]
     figures = {"score": score[problem.score], "cpu_seconds": last["cpu_seconds"]}
     if run.name == "noise":
         figures["noise"] = torch.tensor(last["model/log_noise"]).exp().item()
-    return {name: round(x, 3) for name, x in figures.items()}
+    return figures
 
 
 def tables(results: Results) -> str:
@@ -154,9 +154,6 @@ def tables(results: Results) -> str:
     def seconds(name: str, problem: str) -> str:
         return f"{statistics.fmean(found):.0f}" if (found := each(name, problem, "cpu_seconds")) else ""
 
-    def table(*rows: list[str]) -> str:
-        return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
-
     noises = ", ".join(f"{x:.2f}" for x in each("noise", "MountainHike", "noise")) or "not run"
     parts = [
         table(
@@ -166,6 +163,13 @@ def tables(results: Results) -> str:
         table(["K", *map(str, COUNTS)], ["LightDark", *(scores(f"K = {k}", "LightDark") for k in COUNTS)]),
         f"The noise of MountainHike, learned from 1 where it is 3: {noises}",
         table(["Task", *LEARNED], *([x, *(scores(name, x) for name in LEARNED)] for x in LEARNED_PROBLEMS)),
+        table(
+            ["`joint` on MountainHike", "Return", "CPU seconds"],
+            *(
+                [f"K = {k}", *(f(f"learned K = {k}", "MountainHike") for f in (scores, seconds))]
+                for k in LEARNED_COUNTS
+            ),
+        ),
     ]
     return "\n\n".join(parts)
 
@@ -186,13 +190,8 @@ def main(
     """
     host.retain_memory()
     torch.set_num_threads(1)
-    results = json.loads(record.read_text()) if record.exists() else {}
-    for pattern in () if table_only else only:
-        for run in plan(results):
-            if str(run) not in results and re.search(pattern, str(run)):
-                results[str(run)] = measure(run, out)
-                record.write_text(json.dumps(results, indent=2) + "\n")
-    print(tables(results))
+    complete(record, plan, measure, out, () if table_only else only)
+    print(tables(read(record)))
 
 
 if __name__ == "__main__":

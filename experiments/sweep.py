@@ -22,8 +22,8 @@ class Job(NamedTuple):
     threads: int = 1
 
 
-def score(job: Job) -> float:
-    """The trained agent's mean return on fresh episodes."""
+def evaluation(job: Job) -> dict[str, float]:
+    """The result of `evaluate` on the trained agent."""
     torch.set_num_threads(job.threads)
     host.retain_memory()
     train(out=job.folder, resume=True, **job.settings)
@@ -33,7 +33,12 @@ def score(job: Job) -> float:
         partial = saved.with_suffix(".partial")
         partial.write_text(json.dumps(evaluate(agent, job.episodes)))
         partial.replace(saved)
-    return json.loads(saved.read_text())["return_mean"]
+    return json.loads(saved.read_text())
+
+
+def score(job: Job) -> float:
+    """Its mean return on fresh episodes."""
+    return evaluation(job)["return_mean"]
 
 
 def scores(jobs: list[Job], workers: int) -> Iterator[float]:

@@ -21,7 +21,7 @@ class Family(NamedTuple):
 # Tuned on flickering Pong.
 PIXELS: Layer = {
     "foreground": True,
-    "particles": 4,
+    "particles": 2,
     "hidden_size": 128,
     "latent_size": 8,
     "latent_layer_size": 32,
@@ -32,11 +32,13 @@ PIXELS: Layer = {
     "epochs": 2,
     "minibatches": 4,
     "clip_range": 0.25,
-    "discount": 0.99,
-    "gae_lambda": 0.9,
+    "discount": 0.98,
+    "gae_lambda": 0.8,
     "value_coef": 0.25,
-    "entropy_coef": 0.015,
-    "elbo_coef": 0.5,
+    # With less at first, noise drives the policy into a corner before the encoder has learned to see.
+    "entropy_coef": 0.04,
+    "anneal_entropy": True,
+    "elbo_coef": 0.2,
     "learning_rate": 3e-3,
 }
 
@@ -68,6 +70,7 @@ PAPER: Layer = {
     "gae_lambda": 1.0,
     "value_coef": 0.5,
     "entropy_coef": 0.01,
+    "anneal_entropy": False,
     "elbo_coef": 1.0,
     "kl_coef": 0.01,
     "prior_rate": 0.01,

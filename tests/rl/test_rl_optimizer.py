@@ -57,7 +57,9 @@ def test_steps_are_torch_s_from_the_start_and_from_its_saved_state(kind, narrow,
 
 
 @pytest.mark.parametrize(("epochs", "at_once", "each_step"), [(1, 0, 1), (3, 2, 2)])
-def test_overlap_makes_all_passes_but_a_first_while_the_emulators_run(epochs, at_once, each_step, monkeypatch):
+def test_overlap_makes_all_passes_but_a_first_while_the_emulators_run(
+    epochs, at_once, each_step, monkeypatch
+):
     settings = {"overlap": True, "num_envs": 2, "rollout": 3, "epochs": epochs}
     _, learner, stream = assemble("ALE/Pong-v5", agent="rnn", **settings)
     events, learned_from = [], []

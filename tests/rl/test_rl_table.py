@@ -1,5 +1,7 @@
 import importlib
+import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,27 +48,44 @@ def test_the_table_starts_with_pong_and_outlasts_an_interruption(script, tmp_pat
     assert "**Not reproduced**" in text and "clip_rewards=False" in text
 
 
-def test_the_pixel_runs_start_with_three_seeds_and_their_table_outlasts_an_interruption(
+def test_a_baseline_takes_its_best_trial_and_the_record_outlasts_an_interruption(
     script, tmp_path, monkeypatch, capsys
 ):
-    pixels, sweep, order = script("pixels"), script("sweep"), []
+    pixels, jobs = script("pixels"), []
 
-    def score(job):
-        order.append((job.settings["agent"], job.settings["seed"]))
-        if len(order) in (3, 6):
+    def evaluation(job):
+        jobs.append(settings := job.settings)
+        if len(jobs) == 3:
             raise KeyboardInterrupt
         job.folder.mkdir()
-        (job.folder / "metrics.jsonl").write_text('{"step": 9, "cpu_seconds": 11}\n')
-        return 1 + job.settings["seed"]
+        lines = [{"step": step, "cpu_seconds": step + 2, "return": step - 15} for step in (4, 5, 9)]
+        (job.folder / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+        return {"return_mean": settings["seed"] + ("discount" in settings), "return_stderr": 0.5}
 
-    monkeypatch.setattr(sweep, "score", score)
+    monkeypatch.setattr(pixels, "evaluation", evaluation)
     monkeypatch.setattr(pixels, "EPISODES", 1)
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
-            pixels.main(tmp_path, tmp_path / "record.json", steps=9)
-    assert order == [("joint", 0), ("joint", 1), ("joint", 2), ("joint", 2), ("rnn", 0), ("dvrl", 0)]
-    pixels.main(tmp_path, tmp_path / "record.json", steps=9, table_only=True)
+    main = partial(pixels.main, tmp_path, tmp_path / "record.json", (r"^(joint|rnn|random).*Pong",))
+    with pytest.raises(KeyboardInterrupt):
+        main()
+    main()
+    assert [job["seed"] for job in jobs] == [0, 1, 2, 2, *[100] * 5, 0, 1, 2]
+    assert (jobs[-1]["agent"], jobs[-1]["discount"], jobs[-1]["steps"]) == ("rnn", 0.99, 1_000_000)
     text = capsys.readouterr().out
-    assert "| `joint` | 9 | 2.0 ± 0.6 | 1.0, 2.0, 3.0 | 11 |" in text and "| `dvrl` | 9 | not run |" in text
-    assert re.search(r"\| Pong \| -(19|20|21).0 \| 1.0 \| -4 \| -10 \|", text)
+    assert "| joint | 1.0 ± 0.6 | 0.0, 1.0, 2.0 | 11 | 5 | 7 |" in text and "| dvrl | not run |" in text
+    assert re.search(r"\| Pong \| -(19|20|21).0 \| 0.0 ± 0.5 \| -4 \| -10 \|", text)
     assert "| Bowling | not run | not run | 28 | 29 |" in text
+
+
+def test_processes_that_share_a_record_make_each_run_once(script, tmp_path):
+    record, made = script("record"), []
+    arguments = tmp_path / "record.json", lambda _: "abc"
+
+    def measure(run, folder):
+        made.append(run)
+        if run == "a":  # a second process starts meanwhile
+            record.complete(*arguments, measure, tmp_path, [""])
+        return {"score": ord(run)}
+
+    record.complete(*arguments, measure, tmp_path, [""])
+    assert made == ["a", "b", "c"]
+    assert record.read(arguments[0]) == {run: {"score": ord(run)} for run in "abc"}
