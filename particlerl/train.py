@@ -120,8 +120,7 @@ def train_one(
         stack.enter_context(host.using_threads(config.threads))
         seed_environments(seed := derive_seed(config.seed, 4, distributed.rank()))
         torch.manual_seed(seed)  # for environments that draw when they are made
-        threads = max(1, host.cores() - 1) if config.get("overlap") else 0  # the learner keeps a core
-        envs = stack.enter_context(closing(envs_for(local, config.num_envs, factory, threads=threads)))
+        envs = stack.enter_context(closing(envs_for(local, config.num_envs, factory)))
         torch.manual_seed(config.seed)
         agent = Agent(spaces or spaces_of(envs), local, config.device)
         agent.require_spaces(spaces_of(envs))

@@ -94,7 +94,6 @@ def make_envs(
     episode_limit: int | None = None,
     wrappers: Sequence[Wrap] = (),
     workers: int = 0,
-    threads: int = 0,
     model: str = "",
 ) -> VectorEnv:
     """`num_envs` copies that reset in the step that ends an episode. `kwargs` go to the environment.
@@ -102,9 +101,8 @@ def make_envs(
     Every Atari id gives `particlerl.envs.atari.Atari`. `flicker` and `episode_limit` replace the
     environment's own. A `.pomdp` file is truncated once its discount leaves only 0.1% of the return.
     The `wrappers` go around each copy, inside the flicker. `workers` subprocesses step the copies, except
-    those of Atari and the built-in tasks, which without wrappers are stepped together. `threads` is how many
-    emulators of Atari run at once, unless `kwargs` say; 0 leaves that to ale-py. If `env` is `MODEL_ENV`,
-    it is a `Simulation` of the `model` of that name.
+    those of Atari and the built-in tasks, which without wrappers are stepped together. If `env` is
+    `MODEL_ENV`, it is a `Simulation` of the `model` of that name.
     """
     kwargs = kwargs or {}
     limited: dict[str, Any] = kwargs | ({"max_episode_steps": episode_limit} if episode_limit else {})
@@ -131,7 +129,6 @@ def make_envs(
             settings = {name: value for name, value in spec.kwargs.items() if name != "frameskip"} | limited
             own_flicker = settings.pop("flicker", None)
             flicker = own_flicker if flicker is None else flicker
-            settings.setdefault("num_threads", 0 if wrappers else threads)
             envs = arrays(partial(Atari, **settings))
         elif spec.namespace == "particlerl" and spec.vector_entry_point:
             own = {"max_episode_steps": spec.max_episode_steps}
@@ -146,7 +143,6 @@ def envs_for(
     num_envs: int,
     env: EnvSource | None = None,
     more: dict[str, Any] | None = None,
-    threads: int = 0,
 ) -> VectorEnv:
     """The environments of a run, with `more` arguments. `env` replaces the run's own."""
     task = config.of(TaskSettings)
@@ -161,7 +157,6 @@ def envs_for(
         episode_limit=task.episode_limit,
         wrappers=list(map(find_wrapper, task.wrapper)),
         workers=task.workers,
-        threads=threads,
         model=task.model,
     )
 
