@@ -168,7 +168,7 @@ def paths(
 def frames(
     folder: str | Path,
     count: int = 8,
-    skip: int = 60,
+    skip: int = 40,
     seed: int = 0,
     *,
     env: EnvSource | None = None,
@@ -179,6 +179,8 @@ def frames(
     belief = agent.network.belief
     if not isinstance(belief, ParticleFilter) or not agent.spaces.images:
         raise UsageError(f"{folder} has no model of frames: that takes joint or dvrl, on pixels")
+    if skip < 0:
+        raise UsageError(f"--skip must be at least 0, not {skip}")
     figure = Figure(figsize=(1.4 * count, 4.3), layout="constrained")
     grid = figure.subplots(3, count, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     with trial(agent, 1, seed, env) as stream:
@@ -223,6 +225,7 @@ def main(
     xlim: tuple[float, float] | None = None,
     ylim: tuple[float, float] | None = None,
     size: tuple[float, float] | None = None,
+    skip: int | None = None,
 ) -> None:
     """Draw one picture of one or more runs.
 
@@ -243,9 +246,10 @@ def main(
         xlim: The two ends of the horizontal axis.
         ylim: The two ends of the vertical axis.
         size: The width and the height of the picture, in inches.
+        skip: The steps to play before the first of the frames.
     """
     look = {"title": title, "xlabel": xlabel, "ylabel": ylabel, "xlim": xlim, "ylim": ylim, "size": size}
-    options: dict[str, Any] = {"x": x, "metrics": metrics, "labels": labels} | look
+    options: dict[str, Any] = {"x": x, "metrics": metrics, "labels": labels, "skip": skip} | look
     given = {name: value for name, value in options.items() if value not in (None, ())}
     kinds: dict[str, Callable[..., Figure]] = {
         "curves": curves,

@@ -186,6 +186,14 @@ def test_the_command_draws_each_kind(kind, hike_runs, pong_run, tmp_path):
         assert np.asarray(picture).std() > 10
 
 
+def test_skip_moves_the_frames_along_one_episode(pong_run):
+    early, late = (plot.frames(pong_run, count=3, skip=skip).axes for skip in (20, 22))
+    assert (early[2].images[0].get_array() == late[0].images[0].get_array()).all()
+    assert (early[0].images[0].get_array() != late[0].images[0].get_array()).any()
+    with pytest.raises(SystemExit, match="--skip must be at least 0"):
+        plot.main((pong_run,), kind="frames", skip=-1)
+
+
 @pytest.mark.parametrize(
     ("kind", "message"), [("frames", "no model of frames"), ("filter", "logged 'ess' or 'bound'")]
 )
