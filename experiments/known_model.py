@@ -33,7 +33,7 @@ from particlerl.train import train
 RECORD = Path(__file__).with_suffix(".json")
 SEEDS, TUNING_SEED = (0, 1, 2), 100
 SHORT = 1_000_000  # steps of the runs that tune the GRU, vary K or learn the noise
-COUNTS, LEARNED_COUNTS = (1, 8, 32, 256), (1, 2, 8)
+COUNTS, LEARNED_COUNTS = (1, 8, 32, 256), (1, 8)
 
 
 class Problem(NamedTuple):

@@ -18,7 +18,10 @@ from particlerl.cli import plain_errors
 from particlerl.plot import curves
 
 TUNING_SEED = 100
-TUNED = {"rnn": {"minibatches": 2, "head_size": 64}}  # on this task, as the defaults were for the joint agent
+SETTINGS = {
+    "joint": {"particles": 8},  # as many as the other filters have
+    "rnn": {"minibatches": 2, "head_size": 64},  # tuned on this task, as the defaults were for `joint`
+}
 
 
 class Arm(NamedTuple):
@@ -67,8 +70,8 @@ class Run(NamedTuple):
 
     def job(self) -> Job:
         arm = self.arm
-        settings = {"agent": arm.agent, "env_kwargs": {"noise": arm.noise}, **dict(arm.changes)}
-        settings |= TUNED.get(arm.agent, {})
+        settings = {"agent": arm.agent, "env_kwargs": {"noise": arm.noise}}
+        settings |= SETTINGS.get(arm.agent, {}) | dict(arm.changes)
         settings |= {"learning_rate": self.rate, "seed": self.seed, "steps": self.steps, "progress": False}
         return Job(self.folder, settings, self.episodes)
 

@@ -14,6 +14,7 @@ class Recipe(NamedTuple):
     paper: Layer = {}  # on top of its family's paper preset  # noqa: RUF012
 
 
+_JOINT: Layer = {"particles": 1}  # each reads every observation, so more of them add no return
 _JOINT_PAPER: Layer = {
     "reward_in_filter": True,
     "flicker_rewards": True,
@@ -25,7 +26,7 @@ _DVRL: Layer = {"summary": "gru", "reward_in_filter": False, "prior": "none"}
 _DPFRL: Layer = {"summary": "moments", "prior": "none"}
 
 AGENTS = {
-    "joint": Recipe("ParticleFilter", ActorCriticLearner, ACTOR_CRITIC, paper=_JOINT_PAPER),
+    "joint": Recipe("ParticleFilter", ActorCriticLearner, ACTOR_CRITIC, _JOINT, _JOINT_PAPER),
     "dvrl": Recipe("ParticleFilter", ActorCriticLearner, ACTOR_CRITIC, _DVRL),
     "dpfrl": Recipe("DiscriminativeFilter", ActorCriticLearner, ACTOR_CRITIC, _DPFRL),
     "rnn": Recipe("Recurrent", ActorCriticLearner, ACTOR_CRITIC, {"prior": "none"}, {"learning_rate": 1e-4}),

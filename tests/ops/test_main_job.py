@@ -47,6 +47,7 @@ def test_a_few_iterations_of_the_default_agent(gpu, tmp_path):
                 out=tmp_path / name,
                 progress=False,
                 device=gpu.device,
+                particles=8,  # one would not be resampled
                 num_envs=4,
                 rollout=8,
                 steps=96,
