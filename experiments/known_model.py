@@ -132,9 +132,8 @@ def measure(run: Run, folder: Path) -> dict[str, float]:
     problem = PROBLEMS[run.problem]
     settings = run.settings | {"env_kwargs": problem.kwargs, "seed": run.seed}
     train(f"particlerl/{problem.env}-v0", out=folder, resume=True, progress=sys.stderr.isatty(), **settings)
-    episodes = problem.episodes // (
-        1 if run.name.startswith(("filter", "learned")) or run.name == "rnn" else 4
-    )
+    is_shortened = "steps" in run.settings and run.settings["steps"] <= SHORT
+    episodes = problem.episodes // (4 if is_shortened else 1)
     score, last = evaluate(folder, episodes, num_envs=512), RunFolder(folder).read_metrics()[-1]
     figures = {"score": score[problem.score], "cpu_seconds": last["cpu_seconds"]}
     if run.name == "noise":
